@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Run each alone, as `python -m benchmarks.NAME`."""

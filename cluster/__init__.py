@@ -1,0 +1,1 @@
+"""Wiring and the outside world: settings, HTTP, actors, batch jobs and the command line."""

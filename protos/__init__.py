@@ -1,0 +1,1 @@
+"""The messages that the ingress, the scheduler and the workers exchange."""

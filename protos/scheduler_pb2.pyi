@@ -1,0 +1,158 @@
+from . import handshake_pb2 as _handshake_pb2
+from . import sampling_pb2 as _sampling_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Description(_message.Message):
+    __slots__ = ("status_json", "metrics_text")
+    STATUS_JSON_FIELD_NUMBER: _ClassVar[int]
+    METRICS_TEXT_FIELD_NUMBER: _ClassVar[int]
+    status_json: str
+    metrics_text: str
+    def __init__(self, status_json: _Optional[str] = ..., metrics_text: _Optional[str] = ...) -> None: ...
+
+class FromIngress(_message.Message):
+    __slots__ = ("hello", "submissions", "cancels")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    hello: _handshake_pb2.Hello
+    submissions: _containers.RepeatedCompositeFieldContainer[Submission]
+    cancels: _containers.RepeatedCompositeFieldContainer[Cancel]
+    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("requests",)
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[Request]
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("id", "prompt", "output", "sampling", "max_tokens", "priority", "images", "score_from", "resumed", "cache_salt", "age_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    output: _containers.RepeatedScalarFieldContainer[int]
+    sampling: _sampling_pb2.Sampling
+    max_tokens: int
+    priority: int
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    score_from: int
+    resumed: bool
+    cache_salt: bytes
+    age_seconds: float
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., score_from: _Optional[int] = ..., resumed: _Optional[bool] = ..., cache_salt: _Optional[bytes] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("digest", "tile_starts")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TILE_STARTS_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    tile_starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digest: _Optional[bytes] = ..., tile_starts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("id", "stopped")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    stopped: bool
+    def __init__(self, id: _Optional[int] = ..., stopped: _Optional[bool] = ...) -> None: ...
+
+class ToIngress(_message.Message):
+    __slots__ = ("serving", "accepted", "prompt_scores", "ids", "tokens", "scored_rows", "scores", "finishes", "pixel_orders")
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    FINISHES_FIELD_NUMBER: _ClassVar[int]
+    PIXEL_ORDERS_FIELD_NUMBER: _ClassVar[int]
+    serving: bool
+    accepted: _containers.RepeatedScalarFieldContainer[int]
+    prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    scored_rows: _containers.RepeatedScalarFieldContainer[int]
+    scores: _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Score]
+    finishes: _containers.RepeatedCompositeFieldContainer[Finish]
+    pixel_orders: _containers.RepeatedCompositeFieldContainer[PixelOrder]
+    def __init__(self, serving: _Optional[bool] = ..., accepted: _Optional[_Iterable[int]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scored_rows: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[_sampling_pb2.Score, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., pixel_orders: _Optional[_Iterable[_Union[PixelOrder, _Mapping]]] = ...) -> None: ...
+
+class PromptScores(_message.Message):
+    __slots__ = ("id", "first_position", "scores")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    first_position: int
+    scores: _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Score]
+    def __init__(self, id: _Optional[int] = ..., first_position: _Optional[int] = ..., scores: _Optional[_Iterable[_Union[_sampling_pb2.Score, _Mapping]]] = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("id", "reason", "message", "cached_tokens", "replica", "preemptions", "failovers", "queued_seconds", "prefill_seconds", "decode_seconds")
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STOP: _ClassVar[Finish.Reason]
+        LENGTH: _ClassVar[Finish.Reason]
+        CANCELLED: _ClassVar[Finish.Reason]
+        OVERLOADED: _ClassVar[Finish.Reason]
+        UNAVAILABLE: _ClassVar[Finish.Reason]
+        REJECTED: _ClassVar[Finish.Reason]
+    STOP: Finish.Reason
+    LENGTH: Finish.Reason
+    CANCELLED: Finish.Reason
+    OVERLOADED: Finish.Reason
+    UNAVAILABLE: Finish.Reason
+    REJECTED: Finish.Reason
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FAILOVERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reason: Finish.Reason
+    message: str
+    cached_tokens: int
+    replica: int
+    preemptions: int
+    failovers: int
+    queued_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    def __init__(self, id: _Optional[int] = ..., reason: _Optional[_Union[Finish.Reason, str]] = ..., message: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., replica: _Optional[int] = ..., preemptions: _Optional[int] = ..., failovers: _Optional[int] = ..., queued_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
+
+class PixelOrder(_message.Message):
+    __slots__ = ("id", "digest", "ticket", "addresses")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    digest: bytes
+    ticket: int
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[int] = ..., digest: _Optional[bytes] = ..., ticket: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Attention over the paged KV cache, in one form for each kind of device."""

@@ -1,0 +1,1 @@
+"""Model families, as plain PyTorch functions of their weights."""
