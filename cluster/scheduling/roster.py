@@ -1,0 +1,36 @@
+"""What the supervisor and the scheduler tell each other about replicas."""
+
+from dataclasses import dataclass
+
+READY = "ready"
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    address: str
+    pid: int
+    node: str
+
+
+@dataclass(frozen=True)
+class ReplicaInfo:
+    id: int
+    # Grows with each rebuild.
+    epoch: int
+    # READY once every worker is warm. Any other word is only shown in the status.
+    state: str
+    # In rank order: stage * hosts_per_stage + host.
+    workers: tuple[WorkerInfo, ...] = ()
+    # Its node is about to go, so its requests move to other replicas.
+    draining: bool = False
+    # For people: what it waits for, or why it failed.
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """These workers are dead or hung, and the replica needs a rebuild."""
+
+    replica: int
+    epoch: int
+    reason: str
