@@ -1,0 +1,1 @@
+"""Everything that touches Ray: the session, placement, the actors and the Serve application."""
