@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import StartError
 from .spec import DecoderSpec, Llama3Scaling, ModelSpec
+from .vision_families import VISION_FAMILIES
 
 Config = Mapping[str, Any]
 
@@ -45,8 +46,9 @@ _DECODERS: dict[str, Callable[[DecoderSpec, Config], DecoderSpec]] = {
 def read_spec(raw: Config) -> ModelSpec:
     """The model that the contents of a config.json describe."""
     model_type = raw.get("model_type")
-    if model_type not in _DECODERS:
-        raise _unsupported(f"the model type {model_type!r}", f"Supported: {', '.join(_DECODERS)}.")
+    supported = [*_DECODERS, *VISION_FAMILIES]
+    if model_type not in supported:
+        raise _unsupported(f"the model type {model_type!r}", f"Supported: {', '.join(supported)}.")
     if raw.get("quantization_config"):
         raise _unsupported(
             "a checkpoint with a quantization_config",
@@ -55,7 +57,10 @@ def read_spec(raw: Config) -> ModelSpec:
     for architecture in raw.get("architectures") or ():
         if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise _unsupported(f"the architecture {architecture}", "It does not generate text.")
-    return ModelSpec(model_type, read_decoder(_with_defaults(raw)))
+    config = _with_defaults(raw)
+    if model_type in VISION_FAMILIES:
+        return VISION_FAMILIES[model_type](config, read_decoder(config["text_config"]))
+    return ModelSpec(model_type, read_decoder(config))
 
 
 def read_decoder(config: Config) -> DecoderSpec:

@@ -50,6 +50,39 @@ class VisionSpec:
     tokens_per_tile: int
     image_token_id: int
 
+    # The tower, a vision transformer. It counts only the layers whose output is used.
+    patch_size: int
+    num_layers: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    norm_eps: float
+    activation: str
+
+    # The projector gives embeddings of the decoder's hidden size.
+    output_size: int
+    # LLaVA's has two layers.
+    projector_activation: str = "gelu"
+    projector_bias: bool = False
+    # That of Idefics3 has one, and merges a square of patches with this side into each token.
+    shuffle: int = 1
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.tile_size // self.patch_size
+
+    @property
+    def num_parameters(self) -> int:
+        """Of the tower and the projector together."""
+        hidden, out = self.hidden_size, self.output_size
+        layer = 4 * hidden * hidden + 2 * hidden * self.mlp_size + 9 * hidden + self.mlp_size
+        tower = self.num_layers * layer
+        # One more norm, the patches' weights and their positions.
+        tower += (2 + 3 * self.patch_size**2 + self.patches_per_side**2) * hidden
+        if self.family == "llava":
+            return tower + 2 * hidden + (hidden + out + 2 * self.projector_bias) * out
+        return tower + hidden + hidden * self.shuffle**2 * out
+
 
 @dataclass(frozen=True)
 class ModelSpec:
