@@ -1,0 +1,126 @@
+"""The frontend's way from a chat with images to a prompt of tokens."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from ...worker.errors import StartError
+from ...worker.files import ModelFiles
+from ..blueprint import Blueprint
+from . import limits, placeholders
+from .errors import ImageError
+from .loading import Loader
+from .pictures import ImagePrompt, Outline, Picture
+from .placeholders import Message, Source
+from .tiling import Tiler
+
+
+class ImageInputs:
+    """`arrange` the messages, render and tokenize them, then `expand` the tokens."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        settings, vision = blueprint.settings, blueprint.spec.vision
+        assert vision is not None, "a text model has no image inputs"
+        self._vision, self._shapes = vision, blueprint.shapes
+        self._limit = settings.limit_mm_per_prompt.get("image", limits.DEFAULT_IMAGES_PER_PROMPT)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(
+            blueprint.tokenizer_files.small_files()
+        )
+        self._placeholder = _placeholder(self._tokenizer, vision.image_token_id)
+        folder = blueprint.files.small_files()
+        self._tiler = Tiler(vision, folder, self._tokenizer, settings.mm_processor_kwargs)
+        self._loader = Loader(self._tiler, settings.allowed_media_domains)
+        self._walks_parts: dict[str, bool] = {}
+        self.chat_template = _processor_template(blueprint.files)
+
+    def arrange(
+        self, messages: Sequence[Message], template: str
+    ) -> tuple[list[dict[str, Any]], list[Source]]:
+        """The messages in the form that `template` expects, and their images in order."""
+        sources = placeholders.find_sources(messages)
+        if len(sources) > self._limit:
+            raise ImageError(
+                f"The request has {len(sources)} image(s), and the limit is {self._limit}. "
+                "The server's --limit-mm-per-prompt sets it."
+            )
+        if sources:
+            placeholders.refuse_typed_placeholders(messages, self._placeholder)
+        if template not in self._walks_parts:
+            self._walks_parts[template] = self._writes_placeholders(template)
+        if self._walks_parts[template]:
+            return [placeholders.with_parts(message) for message in messages], sources
+        return [placeholders.with_string(m, self._placeholder) for m in messages], sources
+
+    async def expand(self, tokens: Sequence[int], sources: Sequence[Source]) -> ImagePrompt:
+        """Loads the images, and puts the tokens of each in place of its placeholder."""
+        places = placeholders.find_places(tokens, self._vision.image_token_id, len(sources))
+        # Every image has a tile at least, so this may spare the loading.
+        text = len(tokens) - len(sources)
+        self._check_length(text, len(sources) * self._vision.tokens_per_tile, "at least ")
+        pictures = [self._loader.new_picture() for _ in sources]
+        kept: dict[bytes, Picture] = {}
+        try:
+            outlines = await self._load(sources, pictures)
+            self._check_length(text, sum(len(outline.tokens) for outline in outlines))
+            prompt, images = placeholders.splice(tokens, places, outlines)
+            kept = {o.digest: picture for o, picture in zip(outlines, pictures, strict=True)}
+            return ImagePrompt(prompt, images, self._tiler.normalization, kept)
+        finally:
+            for picture in set(pictures) - set(kept.values()):
+                picture.release()
+
+    async def close(self) -> None:
+        await self._loader.close()
+
+    async def _load(self, sources: Sequence[Source], pictures: list[Picture]) -> list[Outline]:
+        """All at once. The first failure ends the others."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                loads = map(self._loader.load, sources, pictures)
+                tasks = [group.create_task(load) for load in loads]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    def _check_length(self, text: int, images: int, bound: str = "") -> None:
+        if text + images >= self._shapes.max_model_len:
+            raise ImageError(
+                f"With its images expanded the prompt has {bound}{text + images} tokens, "
+                f"{images} of them for images, and the maximum context length is "
+                f"{self._shapes.max_model_len} tokens (--max-model-len). Send fewer images or "
+                "less text."
+            )
+
+    def _writes_placeholders(self, template: str) -> bool:
+        """Whether the template makes a placeholder of an image part. One that expects a string
+        fails on a list of parts, or prints it."""
+        content = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": content}], chat_template=template, tokenize=False
+            )
+        except Exception:
+            return False
+        return self._placeholder in text and repr(content[0]) not in text
+
+
+def _placeholder(tokenizer: Any, token_id: int) -> str:
+    text = tokenizer.convert_ids_to_tokens(token_id) if token_id < len(tokenizer) else None
+    if not text or token_id not in tokenizer.encode(text, add_special_tokens=False):
+        raise StartError(
+            f"config.json names {token_id} as the image token, but the tokenizer has no such "
+            "special token. Use the tokenizer that came with the model."
+        )
+    return text
+
+
+def _processor_template(files: ModelFiles) -> str | None:
+    """A vision model's template is its processor's, which may differ from its tokenizer's."""
+    if template := files.read_text("chat_template.jinja"):
+        return template
+    for name in ("chat_template.json", "processor_config.json"):
+        if template := (files.read_json(name) or {}).get("chat_template"):
+            return template
+    return None

@@ -1,0 +1,84 @@
+"""Delivers tiles to the workers that the scheduler names, apart from the token streams."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+
+import grpc
+
+from ...protos import scheduler_pb2, worker_pb2, worker_pb2_grpc
+from ...protos.handshake import GRPC_OPTIONS
+from ...protos.handshake_pb2 import Hello
+from .pictures import ImagePrompt
+
+_log = logging.getLogger(__name__)
+
+# Small enough that copying one does not hold up the event loop.
+_PART_BYTES = 1 << 20
+# Bounds the tiles in memory that no budget counts.
+_DELIVERIES_AT_ONCE = 8
+_CALL_SECONDS = 30.0
+# The pause before each try. A worker that stays out of reach is the scheduler's to replace,
+# and it then sends a new order.
+_PAUSES = (0.0, 0.1, 0.5, 2.0, 5.0, 10.0, 30.0)
+
+
+class PixelSender:
+    def __init__(self, hello: Hello) -> None:
+        self._hello = hello
+        self._turns = asyncio.Semaphore(_DELIVERIES_AT_ONCE)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def deliver(self, order: scheduler_pb2.PixelOrder, prompt: ImagePrompt) -> None:
+        """Starts the delivery, which goes on until it is done or `prompt` is released."""
+        task = asyncio.create_task(self._deliver(order, prompt))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _deliver(self, order: scheduler_pb2.PixelOrder, prompt: ImagePrompt) -> None:
+        waiting = list(order.addresses)
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            async with self._turns:
+                waiting = await self._try(order, prompt, waiting)
+            if not waiting:
+                return
+        _log.warning("Gave up sending an image to the workers at %s", ", ".join(waiting))
+
+    async def _try(
+        self, order: scheduler_pb2.PixelOrder, prompt: ImagePrompt, addresses: list[str]
+    ) -> list[str]:
+        """Returns the addresses that still lack the tiles."""
+        picture = prompt.pictures.get(order.digest)
+        if picture is None or (tiles := await picture.tiles()) is None:
+            return []
+        first = worker_pb2.PixelPart(
+            hello=self._hello,
+            ticket=order.ticket,
+            scale=prompt.normalization.scale,
+            shift=prompt.normalization.shift,
+        )
+        sent = await asyncio.gather(*(_put(to, _parts(first, tiles)) for to in addresses))
+        return [address for address, done in zip(addresses, sent, strict=True) if not done]
+
+
+def _parts(first: worker_pb2.PixelPart, tiles: bytes) -> Iterator[worker_pb2.PixelPart]:
+    yield first
+    for start in range(0, len(tiles), _PART_BYTES):
+        yield worker_pb2.PixelPart(data=tiles[start : start + _PART_BYTES])
+
+
+async def _put(address: str, parts: Iterator[worker_pb2.PixelPart]) -> bool:
+    # Workers come and go, and a connection costs little beside an image's encoding.
+    async with grpc.aio.insecure_channel(address, GRPC_OPTIONS) as channel:
+        try:
+            await worker_pb2_grpc.WorkerStub(channel).PutPixels(parts, timeout=_CALL_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            _log.info("Could not send an image to %s: %s", address, error.details())
+            return False
+    return True
