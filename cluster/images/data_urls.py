@@ -3,8 +3,9 @@
 import binascii
 from urllib.parse import unquote_to_bytes
 
+from . import limits
 from .errors import ImageError
-from .limits import MAX_FILE_BYTES, check_file_size
+
 
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n"
@@ -18,8 +19,8 @@ def is_data_url(url: str) -> bool:
 
 def check_length(url: str) -> None:
     """Refuses at a glance what is too long for a file within the limit, even with line breaks."""
-    if len(url) > 1.5 * MAX_FILE_BYTES:
-        check_file_size(len(url))
+    if len(url) > 1.5 * limits.MAX_FILE_BYTES:
+        limits.check_file_size(len(url))
 
 
 def read_data_url(url: str) -> bytes:
@@ -30,7 +31,7 @@ def read_data_url(url: str) -> bytes:
     payload = unquote_to_bytes(text) if "%" in text else text.encode(errors="replace")
     # Every image format has bytes outside ASCII, so this is base64 even if it does not say so.
     file = _from_base64(payload) if "base64" in header.lower() or payload.isascii() else payload
-    check_file_size(len(file))
+    limits.check_file_size(len(file))
     return file
 
 
