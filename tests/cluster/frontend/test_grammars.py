@@ -1,0 +1,213 @@
+"""Planned grammars, as a worker's matcher reads them and the parser reads their texts."""
+
+import asyncio
+import json
+import re
+
+import jsonschema
+import pytest
+
+from podserve.cluster.frontend.errors import ApiError
+from podserve.cluster.frontend.grammars import OutputPlanner
+from tests.support.grammar_walks import TAGS, Walker
+
+TREE = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "type": "object",
+    "properties": {"size": {"$ref": "#/definitions/size"}, "child": {"$ref": "#"}},
+    "required": ["size"],
+    "additionalProperties": False,
+    "definitions": {"size": {"type": "integer", "minimum": 1, "maximum": 9}},
+}
+CITY = {"properties": {"city": {"type": "string", "maxLength": 5}}, "required": ["city"]}
+SCHEMAS = {"grow": TREE, "weather": CITY, "now": None}
+CHAT = "<|im_start|>assistant\n"
+NO_THOUGHT = CHAT + "<think>\n\n</think>\n\n"
+
+
+def tools(strict=False, schemas=SCHEMAS):
+    return [
+        {"type": "function", "function": {"name": name, "parameters": schema, "strict": strict}}
+        for name, schema in schemas.items()
+    ]
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def read(plan, text):
+    parser = plan.new_parser()
+    parser.feed(text, final=True)
+    return parser.message()
+
+
+def checked_calls(message):
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    for function in functions:
+        schema = SCHEMAS[function["name"]] or {"const": {}}
+        jsonschema.validate(json.loads(function["arguments"]), schema)
+    return [function["name"] for function in functions]
+
+
+@pytest.fixture(scope="module", params=[TAGS, []], ids=["tags as tokens", "tags as text"])
+def walker(request, tmp_path_factory):
+    return Walker(tmp_path_factory.mktemp("vocabulary"), request.param)
+
+
+@pytest.fixture(scope="module", params=["hermes", "llama3_json"])
+def form(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def planner(walker, form):
+    return OutputPlanner(form, True, "qwen3", walker.added_tokens, walker.vocab_size)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return OutputPlanner(None, False, None, {}, 300)
+
+
+def spell(form, name, arguments):
+    key = "arguments" if form == "hermes" else "parameters"
+    call = json.dumps({"name": name, key: arguments})
+    return f"<tool_call>\n{call}\n</tool_call>" if form == "hermes" else call
+
+
+@pytest.mark.parametrize(
+    ("outputs", "good", "bad"),
+    [
+        ({"json": TREE}, json.dumps({"size": 1, "child": {"size": 2}}, indent=4), '{"size": 0}'),
+        ({"json": json.dumps(CITY)}, '{"city":"Łódź"}', '{\n\n"city":"a"}'),
+        ({"json": TREE, "disable_any_whitespace": True}, '{"size": 1}', '{ "size": 1}'),
+        (
+            {"json": TREE | {"x-guidance": {"whitespace_pattern": " +"}}},
+            '{"size": 1}',
+            '{  "size":1}',
+        ),
+        ({"json_object": True, "regex": None}, '{"a": [1]}', "[1]"),
+        ({"regex": r"^\d+/\w$"}, "12/a", "١/a"),
+        ({"choice": ["a.b", 'say "😀"\n', ""]}, 'say "😀"\n', "axb"),
+        ({"grammar": '\ufeffroot ::= "a" item+\r\nitem ::= [0-9]\r\n'}, "a12", "a"),
+        ({"grammar": 'start: "(" start* ")"'}, "(()())", "(()"),
+    ],
+)
+async def test_each_kind_of_constraint(plain, tmp_path, outputs, good, bad):
+    walker, plan = Walker(tmp_path), await plain.plan(structured_outputs=outputs)
+    assert walker.accepts(plan.grammar, good)
+    assert not walker.accepts(plan.grammar, bad)
+
+
+async def test_forced_calls_fit_their_schemas(planner, walker):
+    plan = await planner.plan(tools=tools(), tool_choice="required", chat_prompt=NO_THOUGHT)
+    messages = [read(plan, walker.sample(plan.grammar, seed)) for seed in range(30)]
+    assert all(message["content"] is None for message in messages)
+    calls = [checked_calls(message) for message in messages]
+    assert {name for names in calls for name in names} == set(SCHEMAS)
+    assert min(map(len, calls)) == 1 < max(map(len, calls))
+
+
+async def test_a_named_tool_is_called_once_after_any_thought(planner, walker, form):
+    choice = {"type": "function", "function": {"name": "now"}}
+    plan = await planner.plan(tools=tools(), tool_choice=choice, chat_prompt=CHAT)
+    call = spell(form, "now", {})
+    assert walker.accepts(plan.grammar, call)
+    assert walker.accepts(plan.grammar, f"<think>\nHm.\n</think>\n\n{call}")
+    assert not walker.accepts(plan.grammar, "<think>\nHm.\n</think>\n\n")
+    assert not walker.accepts(plan.grammar, call + ("\n" if form == "hermes" else "; ") + call)
+    assert not walker.accepts(plan.grammar, spell(form, "weather", {"city": "a"}))
+
+
+async def test_a_schema_binds_the_answer_and_not_the_thought(planner, walker):
+    plan = await planner.plan(response_format=schema_format(TREE), chat_prompt=CHAT + "<think>\n")
+    text = 'No {JSON} here.\n</think>\n\n{"size": 3}'
+    assert walker.accepts(plan.grammar, text)
+    assert read(plan, text)["content"] == '{"size": 3}'
+    assert not walker.accepts(plan.grammar, '{"size": 3}')
+    assert not walker.accepts(plan.grammar, 'a</think>\n\nb</think>\n\n{"size": 3}')
+
+
+async def test_a_strict_tool_is_optional_but_exact(planner, walker, form):
+    assert not (await planner.plan(tools=tools(), chat_prompt=CHAT)).grammar
+    plan = await planner.plan(tools=tools(strict=True), chat_prompt=CHAT)
+    for thought in ("", "<think>\nHm.\n</think>\n\n"):
+        assert walker.accepts(plan.grammar, thought + "No tool is needed.")
+        assert walker.accepts(plan.grammar, thought + spell(form, "weather", {"city": "Oslo"}))
+        assert not walker.accepts(plan.grammar, thought + spell(form, "weather", {"town": "Oslo"}))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "answer"), [({"json": TREE}, '{"size": 3}'), ({"choice": ["yes"]}, "yes")]
+)
+async def test_with_tools_and_a_format_the_model_may_use_either(
+    planner, walker, form, outputs, answer
+):
+    plan = await planner.plan(tools=tools(), structured_outputs=outputs, chat_prompt=NO_THOUGHT)
+    call = spell(form, "grow", {"size": 2})
+    assert walker.accepts(plan.grammar, answer) and read(plan, answer)["content"] == answer
+    assert walker.accepts(plan.grammar, call) and checked_calls(read(plan, call)) == ["grow"]
+    assert not walker.accepts(plan.grammar, "prose")
+
+
+async def test_a_schema_may_ask_for_leniency(plain):
+    schema = {"properties": {"a": {"uniqueItems": True}}, "x-guidance": {"lenient": True}}
+    assert (await plain.plan(response_format=schema_format(schema))).grammar
+    assert (await plain.plan(tools=tools(schemas={"f": schema}), tool_choice="required")).grammar
+
+
+LONG_CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}?\n' for i in range(5000)) + 'r5000: "b"'
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"response_format": {"type": "xml"}}, "response_format must be"),
+        ({"response_format": {"type": "json_schema"}}, "response_format must be"),
+        ({"response_format": schema_format({"uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": schema_format({"$ref": "#/$defs/gone"})}, "gone"),
+        ({"response_format": schema_format({"const": 10**30})}, "64-bit"),
+        ({"response_format": schema_format({"const": "\ud800"})}, "surrogates"),
+        ({"response_format": schema_format({"const": "a" * 600_000})}, "limit is 524,288"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex cannot be"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one of"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+        ({"structured_outputs": {"choice": []}}, "list of some strings"),
+        ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
+        ({"structured_outputs": {"grammar": "root = a"}}, "not valid GBNF"),
+        ({"structured_outputs": {"grammar": LONG_CHAIN}}, "nest too deeply"),
+        (
+            {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+            "not both",
+        ),
+        ({"tools": tools()}, "--enable-auto-tool-choice"),
+        ({"tools": tools() * 2}, "Two tools are named 'grow'"),
+        ({"tools": tools() * 200}, "limit is 512"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0] must be"),
+        ({"tools": tools(schemas={'a"b': None})}, "tools[0].function.name"),
+        ({"tools": tools(schemas={"f": "text"})}, "tools[0].function.parameters"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": tools(), "tool_choice": "any"}, "tool_choice must be"),
+        (
+            {"tools": tools(), "tool_choice": {"type": "function", "function": {"name": "x"}}},
+            "'x', which is not in tools",
+        ),
+    ],
+)
+async def test_bad_input_is_refused_with_its_cause_and_harms_no_other(plain, fields, cause):
+    bad = asyncio.ensure_future(plain.plan(**fields))
+    assert (await plain.plan(structured_outputs={"choice": [cause]})).grammar
+    with pytest.raises(ApiError, match=re.escape(cause)) as refusal:
+        await bad
+    assert refusal.value.status == 400
+
+
+@pytest.mark.long
+async def test_a_slow_grammar_is_cut_off_while_others_pass(plain):
+    slow = {"properties": {f"p{index}": {} for index in range(30_000)}}
+    refusal = asyncio.ensure_future(plain.plan(response_format=schema_format(slow)))
+    assert (await plain.plan(structured_outputs={"regex": "quick"})).grammar
+    assert not refusal.done()
+    with pytest.raises(ApiError, match="more than 5 s"):
+        await refusal
