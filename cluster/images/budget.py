@@ -30,6 +30,7 @@ class Claim:
                 f"The images of the open requests fill the {self._budget.limit // MIB} MiB that "
                 "the server keeps for them. Try again shortly.",
                 status=429,
+                code="overloaded",
             )
 
     def release(self) -> None:

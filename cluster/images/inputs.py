@@ -90,7 +90,8 @@ class ImageInputs:
                 f"With its images expanded the prompt has {bound}{text + images} tokens, "
                 f"{images} of them for images, and the maximum context length is "
                 f"{self._shapes.max_model_len} tokens (--max-model-len). Send fewer images or "
-                "less text."
+                "less text.",
+                code="context_length_exceeded",
             )
 
     def _writes_placeholders(self, template: str) -> bool:
