@@ -8,6 +8,13 @@ from .files import ModelFiles
 from .models.spec import ModelSpec
 
 
+def stage_layers(num_layers: int, num_stages: int, stage: int) -> range:
+    """The layers of one pipeline stage. Earlier stages take the odd ones left over."""
+    share, extra = divmod(num_layers, num_stages)
+    start = stage * share + min(stage, extra)
+    return range(start, start + share + (stage < extra))
+
+
 @dataclass(frozen=True)
 class WorkerConfig:
     spec: ModelSpec
@@ -33,10 +40,7 @@ class WorkerConfig:
 
     @property
     def layers(self) -> range:
-        """The layers of this worker's stage. Earlier stages take the odd ones left over."""
-        share, extra = divmod(self.spec.decoder.num_layers, self.num_stages)
-        start = self.stage * share + min(self.stage, extra)
-        return range(start, start + share + (self.stage < extra))
+        return stage_layers(self.spec.decoder.num_layers, self.num_stages, self.stage)
 
     @property
     def is_first_stage(self) -> bool:

@@ -1,0 +1,197 @@
+"""Gives a command the engine flags, made from the settings model and spelled as vLLM allows."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from ...worker.errors import StartError
+from ..config_file import read_config_file
+from ..settings import Settings, flag_name, parse_settings, unknown_setting
+
+_OTHER_SPELLINGS = {
+    "replicas": ("--data-parallel-size", "-dp"),
+    "tensor_parallel_size": ("-tp",),
+    "pipeline_parallel_size": ("-pp",),
+    "quantization": ("-q",),
+}
+_RENAMED = {
+    "enable_log_requests": "no_disable_log_requests",
+    "no_enable_log_requests": "disable_log_requests",
+    "data_parallel_size": "replicas",
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One setting as the command line and the reference page show it."""
+
+    field: str
+    kind: Literal["switch", "value", "list", "object"]
+    placeholder: str
+    group: str
+    description: str
+    default: str
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (flag_name(self.field), *_OTHER_SPELLINGS.get(self.field, ()))
+
+
+def _describe(name: str) -> Flag:
+    field = Settings.model_fields[name]
+    extra: Any = field.json_schema_extra
+    kinds = {bool: "switch", list: "list", dict: "object"}
+    kind: Any = kinds.get(get_origin(field.annotation) or field.annotation, "value")
+    placeholder = {"switch": "", "list": "TEXT...", "object": "JSON"}.get(kind)
+    if placeholder is None:
+        placeholder = "|".join(_forms(field.annotation))
+    default = field.default
+    if kind == "switch":
+        default = "on" if default else "off"
+    elif isinstance(default, float):
+        default = f"{default:g}"
+    shown = extra["default"] or ("" if default in (None, [], {}) else str(default))
+    return Flag(name, kind, placeholder, extra["group"], field.description or "", shown)
+
+
+def _forms(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if get_origin(annotation) is Annotated:
+        return _forms(get_args(annotation)[0])
+    if parts := get_args(annotation):
+        return [form for part in parts for form in _forms(part)]
+    return {int: ["N"], float: ["X"], str: ["TEXT"]}.get(annotation, [])
+
+
+FLAGS = {name: _describe(name) for name in Settings.model_fields}
+
+
+def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's `settings` parameter with MODEL, --config and every engine flag."""
+    signature = inspect.signature(command, eval_str=True)
+    own = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for parameter in signature.parameters.values()
+        if parameter.name != "settings"
+    ]
+
+    @functools.wraps(command)
+    def run(model_argument: str | None, config: str | None, **arguments: Any) -> None:
+        given = {name: arguments.pop(name) for name in FLAGS}
+        if model_argument is not None and given["model"] not in (None, model_argument):
+            raise StartError(f"There are two models, {model_argument} and {given['model']}.")
+        given["model"] = given["model"] if model_argument is None else model_argument
+        from_file = {} if config is None else read_config_file(config)
+        command(settings=parse_settings(from_file, given), **arguments)
+
+    model = typer.Argument(metavar="[MODEL]", help=FLAGS["model"].description, show_default=False)
+    config = typer.Option(
+        "--config", metavar="FILE", help="A YAML file of engine flags. The command line wins."
+    )
+    parameters = [
+        _parameter("model_argument", str, model),
+        *own,
+        _parameter("config", str, config),
+        *map(_option, FLAGS.values()),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportAttributeAccessIssue]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _option(flag: Flag) -> inspect.Parameter:
+    """Values pass as text, so that the settings model is their only judge."""
+    spellings = flag.spellings
+    if flag.kind == "switch":
+        spellings = (f"{flag_name(flag.field)}/{flag_name('no_' + flag.field)}",)
+    option = typer.Option(
+        *spellings,
+        help=flag.description,
+        metavar=flag.placeholder or None,
+        show_default=flag.default or False,
+        rich_help_panel=flag.group,
+    )
+    return _parameter(flag.field, {"switch": bool, "list": list[str]}.get(flag.kind, str), option)
+
+
+def _parameter(name: str, kind: Any, info: Any) -> inspect.Parameter:
+    annotation: Any = Annotated[kind | None, info]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def respell(arguments: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Rewrites vLLM's looser forms into those that the parser reads, and refuses unknown flags.
+
+    The forms are underscores, several values after one flag, `--switch=false`, and
+    `--object.key value`. `known` holds every spelling that the command declares.
+    """
+    takes_engine_flags = "--tensor-parallel-size" in known
+    result: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    for written, values in _grouped(arguments):
+        if not written.startswith("--") or written == "--":
+            result += [written, *values]
+            continue
+        head, equals, attached = written[2:].partition("=")
+        name, dot, key = head.partition(".")
+        name = name.replace("-", "_")
+        flag = None
+        if takes_engine_flags:
+            name = _RENAMED.get(name, name)
+            flag = FLAGS.get(name)
+            if flag_name(name) not in known:
+                raise unknown_setting(name, tuple(each[2:].replace("-", "_") for each in known))
+        if flag and flag.kind == "list" and (values or equals):
+            listed, values = ([attached], values) if equals else (values, [])
+            result += [f"{flag_name(name)}={value}" for value in listed]
+        elif flag and flag.kind == "object" and dot and (values or equals):
+            _assign(objects.setdefault(name, {}), key, attached if equals else values.pop(0))
+        elif flag and flag.kind == "switch" and (equals or _is_truth(values)):
+            on = _is_on(name, attached if equals else values.pop(0))
+            result.append(flag_name(name if on else f"no_{name}"))
+        else:
+            result.append(f"{flag_name(name)}{dot}{key}{equals}{attached}")
+        result += values
+    return result + [f"{flag_name(name)}={json.dumps(value)}" for name, value in objects.items()]
+
+
+def _grouped(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag, with the words that follow it."""
+    starts = [i for i, word in enumerate(arguments) if i == 0 or _is_flag(word)]
+    for start, end in zip(starts, [*starts[1:], len(arguments)], strict=False):
+        yield arguments[start], list(arguments[start + 1 : end])
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word.lstrip("-")[:1].isalpha()
+
+
+def _is_truth(values: list[str]) -> bool:
+    return bool(values) and values[0].lower() in ("true", "false")
+
+
+def _is_on(name: str, value: str) -> bool:
+    if not _is_truth([value]):
+        raise StartError(f"{flag_name(name)} {value!r}: it must be true or false.")
+    return value.lower() == "true"
+
+
+def _assign(target: dict[str, Any], path: str, text: str) -> None:
+    key, dot, rest = path.partition(".")
+    if dot:
+        if not isinstance(target.get(key), dict):
+            target[key] = {}
+        _assign(target[key], rest, text)
+        return
+    try:
+        target[key] = json.loads(text)
+    except ValueError:
+        target[key] = text

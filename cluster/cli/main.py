@@ -1,0 +1,73 @@
+"""The `podserve` command. Only the module of the command that is named gets imported."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from typing import Annotated, Any
+
+import typer
+
+from ...worker.errors import StartError
+from .flags import respell
+
+# Each is a function of that name, in the module of that name.
+_COMMANDS = {
+    "serve": "Serve a model over an OpenAI-compatible HTTP API.",
+    "batch": "Run a file of requests in OpenAI's batch format.",
+    "plan": "Compile a deployment for a TPU type, with no TPU, and report whether it fits.",
+    "manifest": "Print the KubeRay YAML of a deployment.",
+    "status": "Show the replicas, load and recent failovers of a running server.",
+    "stop": "End a server that was left running on a Ray cluster.",
+    "bench": "Measure any OpenAI-style server under load.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs one command, and exits with its code."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    named = words[0] if words and words[0] in _COMMANDS else None
+    group: Any = typer.main.get_command(_build_app(named))
+    try:
+        if named:
+            options = group.commands[named].params
+            known = [name for option in options for name in (*option.opts, *option.secondary_opts)]
+            words[1:] = respell(words[1:], [*known, "--help"])
+        group.main(words, prog_name="podserve")
+    except StartError as error:
+        print(f"podserve: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _build_app(named: str | None) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    app.callback()(_podserve)
+    for name, summary in _COMMANDS.items():
+        if name == named:
+            app.command(name)(getattr(import_module(f".{name}", __package__), name))
+        else:
+            app.command(name, help=summary)(lambda: None)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("podserve"))
+        raise typer.Exit
+
+
+_Version = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Print the version."
+)
+
+
+def _podserve(version: Annotated[bool, _Version] = False) -> None:
+    """An OpenAI-compatible LLM server for TPU pod slices."""
+
+
+if __name__ == "__main__":
+    main()

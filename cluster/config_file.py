@@ -1,0 +1,45 @@
+"""Reads the YAML file of --config."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..worker.errors import StartError
+from ..worker.text import decode_text
+
+_MAX_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML readers silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} sets {key.value} again")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_config_file(path: str) -> dict[str, Any]:
+    """Its names and values, not yet checked. Raises StartError."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        contents = yaml.load(decode_text(data), _Loader)
+    except OSError as error:
+        raise StartError(f"Cannot read --config {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        # The whole error quotes the line, which may hold a key.
+        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartError(f"--config {path} is not valid YAML{where}: {error.problem}.") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise StartError(f"Cannot read --config {path}: {' '.join(str(error).split())}.") from None
+    if contents is not None and not isinstance(contents, dict):
+        raise StartError(f"--config {path} must hold lines such as `max-model-len: 4096`.")
+    return contents or {}

@@ -1,0 +1,71 @@
+"""How a chip's memory is shared out. The server and `podserve plan` both size the pool by it."""
+
+from dataclasses import dataclass
+
+from ..protos.shapes_pb2 import Shapes
+from ..worker import sizing
+from ..worker.config import stage_layers
+from ..worker.models.spec import ModelSpec
+from .layout import Layout
+
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class ChipMemory:
+    """Bytes on one chip of a pipeline stage."""
+
+    weights: int
+    # What lasts between steps beside weights and KV: penalty counts and image embeddings.
+    tables: int
+    # Allowances, which `podserve plan` checks against the compiled programs.
+    programs: int
+    scratch: int
+    # One page of KV.
+    page: int
+
+    @property
+    def fixed(self) -> int:
+        return self.weights + self.tables + self.programs + self.scratch
+
+
+def stage_memories(
+    spec: ModelSpec, layout: Layout, quantization: str | None, shapes: Shapes
+) -> list[ChipMemory]:
+    """One for each stage. It does not read the size of the pool from `shapes`."""
+    decoder, item = spec.decoder, sizing.ITEM_BYTES[layout.dtype]
+    penalty_counts = (shapes.max_num_seqs + 1) * decoder.vocab_size * 4
+    embeddings = shapes.num_cached_tiles * shapes.tokens_per_tile * decoder.hidden_size * item
+    memories = []
+    for stage in range(layout.num_stages):
+        layers = stage_layers(decoder.num_layers, layout.num_stages, stage)
+        token = sizing.kv_bytes_per_token(
+            decoder, layout.device, layout.dtype, layout.shards, len(layers)
+        )
+        is_last = stage == layout.num_stages - 1
+        memories.append(
+            ChipMemory(
+                weights=sizing.weight_bytes(
+                    spec, layout.dtype, quantization, layout.shards, layers
+                ),
+                tables=(embeddings if stage == 0 else 0) + (penalty_counts if is_last else 0),
+                programs=_program_allowance(shapes),
+                scratch=_scratch_allowance(spec, layout, shapes),
+                page=token * shapes.page_size,
+            )
+        )
+    return memories
+
+
+def _program_allowance(shapes: Shapes) -> int:
+    buckets = len(shapes.token_buckets) + len(shapes.row_buckets) + len(shapes.tile_buckets)
+    return 128 * _MIB + buckets * 16 * _MIB
+
+
+def _scratch_allowance(spec: ModelSpec, layout: Layout, shapes: Shapes) -> int:
+    """Room for float32 activations of the largest step, and eight arrays the size of its logits."""
+    decoder = spec.decoder
+    width = 4 * decoder.hidden_size + 2 * decoder.mlp_size // layout.shards
+    activations = shapes.token_buckets[-1] * width * 4
+    logits = shapes.row_buckets[-1] * decoder.vocab_size * 4
+    return 256 * _MIB + activations + 8 * logits

@@ -1,0 +1,1 @@
+"""Compiles a deployment for a TPU type without a TPU, and reports whether it fits."""

@@ -1,0 +1,162 @@
+"""The ways in which a setting's value may be written, on a command line or in YAML."""
+
+import json
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, JsonValue, SecretStr
+
+_MULTIPLIERS = {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}
+_DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
+# The bounds of each sampling default, as the API has them for a request.
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, 1 << 31),
+    "top_p": (1e-9, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-9, 100),
+    "max_new_tokens": (1, 1 << 31),
+}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _token_count(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value.strip())
+    return int(Decimal(match[1]) * _MULTIPLIERS[match[2]]) if match else _number(value)
+
+
+def _text(value: Any) -> Any:
+    """YAML reads a name of digits as a number."""
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it must not be empty")
+    return str(value) if type(value) is int else value
+
+
+def _json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it must be a JSON object ({error})") from None
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Number = Annotated[float, BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Tokens = Annotated[int, Field(ge=1), BeforeValidator(_token_count)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Text = Annotated[str, BeforeValidator(_text)]
+Json = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
+
+
+def spelled(**spellings: str) -> BeforeValidator:
+    """Accepts other names for a choice."""
+    return BeforeValidator(lambda value: spellings.get(str(value), value))
+
+
+@BeforeValidator
+def many(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+@BeforeValidator
+def api_keys(value: Any) -> Any:
+    keys = value if isinstance(value, list | tuple) else [value]
+    keys = [key.get_secret_value() if isinstance(key, SecretStr) else key for key in keys]
+    if not all(isinstance(key, str) and re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise ValueError("a key must be ASCII text without spaces, and in YAML needs quotes")
+    return keys
+
+
+@BeforeValidator
+def automatic(value: Any) -> Any:
+    return None if value in ("auto", "-1", -1) else value
+
+
+@BeforeValidator
+def count_or_auto(value: Any) -> Any:
+    if value != "auto" and not re.fullmatch(r"[1-9][0-9]{0,3}", str(value)):
+        raise ValueError("it must be auto, or a whole number from 1 to 9999")
+    return value
+
+
+@BeforeValidator
+def dtype(value: Any) -> Any:
+    if value in ("half", "float16", "fp16"):
+        raise ValueError("TPUs do not compute in float16. Use bfloat16")
+    return _DTYPES.get(str(value), value)
+
+
+@BeforeValidator
+def kv_dtype(value: Any) -> Any:
+    if str(value).startswith(("fp8", "int8")):
+        raise ValueError(
+            "the KV cache is not quantized. Use auto; --quantization int8 makes room for more of it"
+        )
+    return _DTYPES.get(str(value), value)
+
+
+@BeforeValidator
+def quantization(value: Any) -> Any:
+    if value in (None, "none", "None"):
+        return None
+    if value not in ("int8", "tpu_int8"):
+        raise ValueError("only int8 is implemented. Give it the unquantized checkpoint")
+    return "int8"
+
+
+@BeforeValidator
+def chunked_prefill(value: Any) -> Any:
+    if str(value).lower() in ("false", "no", "off", "0", "n", "f"):
+        raise ValueError(
+            "prompts are always chunked, which changes no answer. For fewer chunks, raise "
+            "--max-num-batched-tokens"
+        )
+    return value
+
+
+@BeforeValidator
+def max_logprobs(value: Any) -> Any:
+    if value in (-1, "-1"):
+        raise ValueError("the number is compiled into a graph, so name one up to 1024")
+    return value
+
+
+@BeforeValidator
+def sampling_defaults(value: Any) -> Any:
+    value = _json(value)
+    for name, number in value.items() if isinstance(value, dict) else ():
+        if name not in _SAMPLING_RANGES:
+            raise ValueError(f"it may set {', '.join(_SAMPLING_RANGES)}, and not {name}")
+        low, high = _SAMPLING_RANGES[name]
+        kinds = (int,) if name in ("top_k", "max_new_tokens") else (int, float)
+        if type(number) not in kinds or not low <= number <= high:
+            raise ValueError(f"{name} must be a number from {low} to {high}")
+    return value
+
+
+@BeforeValidator
+def media_limits(value: Any) -> Any:
+    """Reads {"image": 2}, {"image": {"count": 2}} and vLLM's older image=2,video=0."""
+    if isinstance(value, str) and re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", value):
+        value = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)}
+    value = _json(value)
+    if not isinstance(value, dict):
+        return value
+    limits = {}
+    for kind, limit in value.items():
+        count = limit["count"] if isinstance(limit, dict) and set(limit) == {"count"} else limit
+        if type(count) is not int or count < 0:
+            raise ValueError(f"the limit for {kind} must be a count, 0 or more")
+        if kind == "image":
+            limits[kind] = count
+        elif count:
+            raise ValueError(f"podserve takes images only, so the limit for {kind} must be 0")
+    return limits
