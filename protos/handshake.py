@@ -13,6 +13,8 @@ GRPC_OPTIONS: tuple[tuple[str, int], ...] = (
     ("grpc.max_receive_message_length", 1 << 30),
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
+    # A server drops a caller that pings it more often than this.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 )
 
 

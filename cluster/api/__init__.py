@@ -1,0 +1,1 @@
+"""The HTTP routes, as an ASGI application that knows nothing of Ray."""

@@ -1,0 +1,53 @@
+"""What every request passes first: it is given an id, and its key is checked."""
+
+import hmac
+import re
+import uuid
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..frontend.errors import ApiError
+from ..frontend.request_log import RequestRecord
+from .responses import error_response
+
+# Probes and scrapers have no key.
+_OPEN_ROUTES = ("/health", "/metrics")
+_USABLE_ID = re.compile(r"[\x21-\x7e][\x20-\x7e]{0,199}")
+
+
+class Gate:
+    """Plain ASGI middleware, since Starlette's own base class would hide disconnects."""
+
+    def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        request_id = headers.get("x-request-id", "")
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = uuid.uuid4().hex
+        route = scope["path"].removeprefix(scope.get("root_path", ""))
+        record = scope["podserve.record"] = RequestRecord(request_id, route)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        if route in _OPEN_ROUTES or self._has_key(headers):
+            return await self._app(scope, receive, send_with_id)
+        message = "This server needs its API key, in the header 'Authorization: Bearer KEY'."
+        error = ApiError(message, status=401, code="invalid_api_key")
+        record.refused(error)
+        await error_response(error)(scope, receive, send_with_id)
+
+    def _has_key(self, headers: Headers) -> bool:
+        if not self._keys:
+            return True
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = key.strip(" ").encode("latin-1")
+        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)

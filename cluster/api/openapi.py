@@ -1,0 +1,61 @@
+"""The OpenAPI schema. Routes read their own bodies, so FastAPI must be told what those hold."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+
+from ..frontend import schemas
+from ..frontend.frontend import SCHEMAS
+
+_BODIES: dict[str, tuple[type[schemas.Body], ...]] = {
+    **{route: (schema,) for route, schema in SCHEMAS.items()},
+    "/tokenize": (schemas.TokenizeTextRequest, schemas.TokenizeChatRequest),
+    "/detokenize": (schemas.DetokenizeRequest,),
+}
+_TEXT_OR_NULL = {"type": ["string", "null"]}
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "param", "code"],
+            "properties": {
+                "message": {"type": "string"},
+                "type": {"type": "string"},
+                "param": _TEXT_OR_NULL,
+                "code": _TEXT_OR_NULL,
+            },
+        }
+    },
+}
+
+
+def describe_api(app: FastAPI, needs_key: bool) -> dict[str, Any]:
+    document = get_openapi(
+        title=app.title, version=app.version, description=app.description, routes=app.routes
+    )
+    references, definitions = models_json_schema(
+        [(body, "validation") for bodies in _BODIES.values() for body in bodies],
+        ref_template="#/components/schemas/{model}",
+    )
+    document["components"] = {"schemas": {**definitions["$defs"], "Error": _ERROR}}
+    for route, bodies in _BODIES.items():
+        options = [references[body, "validation"] for body in bodies]
+        schema = options[0] if len(options) == 1 else {"anyOf": options}
+        operation = document["paths"][route]["post"]
+        operation["requestBody"] = {"required": True, "content": _json(schema)}
+        operation["responses"]["default"] = {
+            "description": "An error",
+            "content": _json({"$ref": "#/components/schemas/Error"}),
+        }
+    if needs_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    return document
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}

@@ -1,0 +1,91 @@
+"""What the ingress keeps of a running request: enough to submit it again at any moment."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...protos.sampling_pb2 import Score
+from ...protos.scheduler_pb2 import Finish, Request
+from .errors import ApiError
+
+if TYPE_CHECKING:
+    from ..images.inputs import ImagePrompt
+
+
+class Sequence:
+    """One choice of one prompt. The link appends to it, and a reply reads from it."""
+
+    __slots__ = ("cancel", "finish", "images", "output", "prompt_scores", "request", "scores")
+
+    def __init__(self, request: Request, images: "ImagePrompt | None" = None) -> None:
+        self.request = request
+        self.images = images
+        self.output: list[int] = []
+        # Of the output tokens that the reply has not read yet.
+        self.scores: list[Score] = []
+        # Of the prompt's tokens from the second on.
+        self.prompt_scores: list[Score] = []
+        # The reason that the ingress itself gave for ending it.
+        self.cancel: Finish.Reason | None = None
+        self.finish: Finish | None = None
+
+    def own_ending(self) -> Finish.Reason | None:
+        """Why the sequence is over, if that shows without a word from the scheduler."""
+        request, output = self.request, self.output
+        if self.cancel is not None:
+            return self.cancel
+        if output and output[-1] in request.sampling.stop_tokens:
+            return Finish.STOP
+        if len(output) >= request.max_tokens and self.is_scored():
+            return Finish.LENGTH
+        return None
+
+    def is_scored(self) -> bool:
+        """Whether all the scores of the prompt that were asked for are here."""
+        wanted = self.request.sampling.HasField("prompt_logprobs")
+        return not wanted or len(self.prompt_scores) >= len(self.request.prompt) - 1
+
+
+class Job:
+    """The sequences of one API request, and the place where its reply waits for news of them."""
+
+    def __init__(
+        self, sequences: list[Sequence], *, arrived: float, patience: float, eager: bool
+    ) -> None:
+        self.sequences = sequences
+        self.arrived = arrived
+        # How many seconds it outlasts a scheduler that is away.
+        self.patience = patience
+        # Whether each token is news. A plain whole reply only needs to hear of the end.
+        self.eager = eager
+
+        self.accepted = False
+        self.resubmissions = 0
+        self.unfinished = len(sequences)
+        self.error: ApiError | None = None
+        # Called once, when the last sequence has its Finish.
+        self.on_end: Callable[[], None] | None = None
+
+        self.news = asyncio.Event()
+        # An ordered set: the sequences with something that the reply has not read.
+        self.changed: dict[Sequence, None] = {}
+        # Set when the client should be shown that its connection lives.
+        self.idle = False
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.arrived
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        self.news.set()
+
+    def end(self, sequence: Sequence, finish: Finish) -> None:
+        sequence.finish = finish
+        self.unfinished -= 1
+        self.changed[sequence] = None
+        self.news.set()
+        if not self.unfinished and self.on_end:
+            on_end, self.on_end = self.on_end, None
+            on_end()

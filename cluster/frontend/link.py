@@ -1,0 +1,283 @@
+"""The ingress's one stream to the scheduler, which outlives any one scheduler."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from ...protos.handshake import GRPC_OPTIONS
+from ...protos.handshake_pb2 import Hello
+from ...protos.sampling_pb2 import Score
+from ...protos.scheduler_pb2 import Description, Finish, FromIngress, Request, ToIngress
+from ...protos.scheduler_pb2_grpc import SchedulerStub
+from ..images.sender import PixelSender
+from .errors import ApiError, overloaded, unavailable
+from .jobs import Job, Sequence
+
+logger = logging.getLogger(__name__)
+
+# A scheduler whose host vanished closes no connection, so only a ping can tell.
+_OPTIONS = (
+    *GRPC_OPTIONS,
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A shared pool would make a new channel sit out the back-off of the one that failed.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+_CALL_SECONDS = 20.0
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 1.0
+_TICK_SECONDS = 1.0
+# While a replica serves, a stream is only silent in the queue, and hears from us less often.
+_TICKS_PER_QUEUED_KEEPALIVE = 10
+
+
+class SchedulerLink:
+    """Carries jobs to the scheduler at `await locate()`, and submits them again to its successor.
+
+    Everything here runs on one event loop.
+    """
+
+    def __init__(self, hello: Hello, locate: Callable[[], Awaitable[str]]) -> None:
+        self._hello = hello
+        self._locate = locate
+        self._pixels = PixelSender(hello)
+        self._ids = itertools.count(1)
+        self._open: dict[int, tuple[Sequence, Job]] = {}
+        # In order of arrival, which is the order in which they are submitted again.
+        self._jobs: dict[Job, None] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+        # Both are None while there is no stream.
+        self._stub: SchedulerStub | None = None
+        self._outbox: FromIngress | None = None
+        self._posted = asyncio.Event()
+        self._serving = asyncio.Event()
+        self._away_since: float | None = time.monotonic()
+        self._trouble = "no connection yet"
+        self._accepted_jobs = 0
+
+    @property
+    def serving(self) -> bool:
+        """Whether the scheduler is there and has a warm replica."""
+        return self._serving.is_set()
+
+    @property
+    def accepted_jobs(self) -> int:
+        """How many open jobs a scheduler has taken, and so counts against its own limits."""
+        return self._accepted_jobs
+
+    def start(self) -> None:
+        if not self._tasks:
+            self._tasks = [asyncio.create_task(run()) for run in (self._stay_linked, self._tick)]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._trouble = "the server is shutting down"
+        for job in list(self._jobs):
+            self._give_up(job)
+        await self._pixels.close()
+
+    async def wait_until_serving(self) -> None:
+        self.start()
+        await self._serving.wait()
+
+    async def describe(self) -> Description:
+        """The cluster's status and metrics. Raises a 503 while the scheduler is away."""
+        self.start()
+        if self._stub is None:
+            raise self._absence()
+        try:
+            return await self._stub.Describe(self._hello, timeout=_CALL_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise unavailable(f"The scheduler did not answer: {error.details()}.") from None
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls, which looks like a cancellation of the caller.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise self._absence() from None
+
+    def submit(self, job: Job) -> None:
+        self.start()
+        self._jobs[job] = None
+        for sequence in job.sequences:
+            sequence.request.id = next(self._ids)
+            self._open[sequence.request.id] = (sequence, job)
+        self._settle(job)
+        self._post(job)
+
+    def cancel(self, sequence: Sequence, *, stopped: bool = False) -> None:
+        """Ends a sequence whose text reached a stop string, or whose client left."""
+        if sequence.finish is not None or sequence.cancel is not None:
+            return
+        sequence.cancel = Finish.STOP if stopped else Finish.CANCELLED
+        if self._outbox is None:
+            self._finish(Finish(id=sequence.request.id, reason=sequence.cancel))
+        else:
+            self._outbox.cancels.add(id=sequence.request.id, stopped=stopped)
+            self._posted.set()
+
+    async def _stay_linked(self) -> None:
+        pause = _FIRST_RETRY_SECONDS
+        while True:
+            try:
+                await self._converse(await asyncio.wait_for(self._locate(), _CALL_SECONDS))
+                trouble = "it closed the stream"
+            except grpc.aio.AioRpcError as error:
+                trouble = error.details() or error.code().name
+                refused = error.code() == grpc.StatusCode.PERMISSION_DENIED
+                if refused and trouble != self._trouble:
+                    logger.error("The scheduler refuses this ingress: %s", trouble)
+            except Exception as error:
+                # `locate` fails in its own ways while the rest of the cluster restarts.
+                trouble = f"{type(error).__name__}: {error}"
+            self._trouble = trouble
+            if self._away_since is None:
+                logger.warning("Lost the scheduler (%s); open requests will resume", trouble)
+                self._away_since, pause = time.monotonic(), _FIRST_RETRY_SECONDS
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LAST_RETRY_SECONDS)
+
+    async def _converse(self, address: str) -> None:
+        async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
+            stub = SchedulerStub(channel)
+            call = stub.Generate()
+            writer = asyncio.create_task(self._write(call))
+            try:
+                message = await asyncio.wait_for(call.read(), _CALL_SECONDS)
+                if isinstance(message, ToIngress):
+                    self._resume(stub)
+                while isinstance(message, ToIngress):
+                    self._receive(message)
+                    message = await call.read()
+            finally:
+                writer.cancel()
+                self._stub = self._outbox = None
+                self._serving.clear()
+                for job in list(self._jobs):
+                    self._settle(job)
+
+    async def _write(self, call: Any) -> None:
+        # The reader meets the same failure, and reports it.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await call.write(FromIngress(hello=self._hello))
+            while await self._posted.wait():
+                self._posted.clear()
+                if self._outbox is not None:
+                    message, self._outbox = self._outbox, FromIngress()
+                    await call.write(message)
+
+    def _resume(self, stub: SchedulerStub) -> None:
+        self._stub, self._outbox, self._away_since = stub, FromIngress(), None
+        for job in self._jobs:
+            job.resubmissions += job.accepted
+            self._post(job)
+
+    def _post(self, job: Job) -> None:
+        if self._outbox is None or not job.unfinished:
+            return
+        requests = self._outbox.submissions.add().requests
+        for sequence in job.sequences:
+            if sequence.finish is None:
+                request: Request = requests.add()
+                request.CopyFrom(sequence.request)
+                request.output.extend(sequence.output)
+                request.score_from = len(sequence.prompt_scores) + 1
+                request.resumed = job.accepted
+                request.age_seconds = job.age
+        self._posted.set()
+
+    def _settle(self, job: Job) -> None:
+        """Ends the sequences that need nothing of a scheduler."""
+        for sequence in job.sequences:
+            if sequence.finish is None and (reason := sequence.own_ending()) is not None:
+                self._finish(Finish(id=sequence.request.id, reason=reason))
+
+    def _receive(self, message: ToIngress) -> None:
+        find = self._open.get
+        if message.HasField("serving"):
+            (self._serving.set if message.serving else self._serving.clear)()
+        for accepted in message.accepted:
+            if (found := find(accepted)) and not (job := found[1]).accepted:
+                job.accepted = True
+                self._accepted_jobs += 1
+                job.news.set()
+        for part in message.prompt_scores:
+            if found := find(part.id):
+                known = found[0].prompt_scores
+                known += map(_detached, part.scores[len(known) + 1 - part.first_position :])
+        ids = message.ids
+        for sequence_id, token in zip(ids, message.tokens, strict=True):
+            if found := find(sequence_id):
+                sequence, job = found
+                sequence.output.append(token)
+                if job.eager:
+                    job.changed[sequence] = None
+                    job.news.set()
+        for row, score in zip(message.scored_rows, message.scores, strict=True):
+            if found := find(ids[row]):
+                found[0].scores.append(_detached(score))
+        for finish in message.finishes:
+            self._finish(finish)
+        for order in message.pixel_orders:
+            if (found := find(order.id)) and found[0].images:
+                self._pixels.deliver(order, found[0].images)
+
+    def _finish(self, finish: Finish) -> None:
+        if (found := self._open.pop(finish.id, None)) is None:
+            return
+        sequence, job = found
+        if sequence.cancel is None and (error := _failure(finish)):
+            job.fail(error)
+        if job.unfinished == 1:
+            del self._jobs[job]
+            self._accepted_jobs -= job.accepted
+        job.end(sequence, finish)
+
+    async def _tick(self) -> None:
+        for tick in itertools.count(1):
+            await asyncio.sleep(_TICK_SECONDS)
+            away = None if self._away_since is None else time.monotonic() - self._away_since
+            if self.serving and tick % _TICKS_PER_QUEUED_KEEPALIVE:
+                continue
+            for job in list(self._jobs):
+                if away is not None and min(away, job.age) >= job.patience:
+                    self._give_up(job)
+                # A keep-alive commits to status 200, so it waits for a verdict that is on its way.
+                elif job.accepted or away is not None:
+                    job.idle = True
+                    job.news.set()
+
+    def _give_up(self, job: Job) -> None:
+        job.fail(self._absence())
+        for sequence in job.sequences:
+            self._finish(Finish(id=sequence.request.id, reason=Finish.UNAVAILABLE))
+
+    def _absence(self) -> ApiError:
+        return unavailable(f"The scheduler cannot be reached: {self._trouble:.300}.")
+
+
+def _detached(score: Score) -> Score:
+    """A copy, since a part of a message keeps the memory of all of it."""
+    copy = Score()
+    copy.CopyFrom(score)
+    return copy
+
+
+def _failure(finish: Finish) -> ApiError | None:
+    match finish.reason:
+        case Finish.OVERLOADED:
+            return overloaded(finish.message)
+        case Finish.UNAVAILABLE | Finish.CANCELLED:
+            return unavailable(finish.message or "The scheduler dropped the request.")
+        case Finish.REJECTED:
+            return ApiError(finish.message, code="rejected")
+    return None

@@ -1,0 +1,78 @@
+"""One line of JSON for each request. It holds no prompt, reply or key, nor any message that may."""
+
+import json
+import logging
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from .errors import ApiError
+from .replies import Reply
+
+logger = logging.getLogger("podserve.requests")
+
+# nginx's status for a client that left before the end.
+_CLIENT_LEFT = 499
+_MAX_NAMES, _MAX_NAME_LENGTH = 8, 64
+
+
+@dataclass
+class RequestRecord:
+    request_id: str
+    route: str
+    arrived: float = field(default_factory=time.monotonic)
+    tokenize_seconds: float = 0.0
+    unknown_fields: list[str] = field(default_factory=list)
+
+    def refused(self, error: BaseException) -> None:
+        """Logs a request that never reached the scheduler."""
+        if isinstance(error, ApiError):
+            self._write(_error_fields(error))
+        else:
+            self._write({"status": 500 if isinstance(error, Exception) else _CLIENT_LEFT})
+
+    def ended(self, reply: Reply) -> None:
+        """Of several sequences, times are the longest and counts are the sum."""
+        if not logger.isEnabledFor(logging.INFO):
+            return
+        job, usage = reply.job, reply.usage()
+        finishes = [sequence.finish for sequence in job.sequences if sequence.finish]
+        outcome = {"status": 200 if reply.complete else _CLIENT_LEFT}
+        self._write(
+            {
+                **(_error_fields(job.error) if job.error else outcome),
+                "id": reply.id,
+                "stream": reply.streams,
+                "sequences": len(finishes),
+                "finish_reasons": reply.finish_reasons(),
+                "replica": next((f.replica for f in finishes if f.HasField("replica")), None),
+                "prompt_tokens": usage["prompt_tokens"],
+                "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+                "completion_tokens": usage["completion_tokens"],
+                "preemptions": sum(f.preemptions for f in finishes),
+                "failovers": sum(f.failovers for f in finishes) + job.resubmissions,
+                "tokenize_seconds": round(self.tokenize_seconds, 6),
+                "queued_seconds": round(max(f.queued_seconds for f in finishes), 6),
+                "prefill_seconds": round(max(f.prefill_seconds for f in finishes), 6),
+                "decode_seconds": round(max(f.decode_seconds for f in finishes), 6),
+            }
+        )
+
+    def _write(self, fields: dict[str, Any]) -> None:
+        line = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": self.request_id,
+            "route": self.route[:200],
+            **fields,
+            "total_seconds": round(time.monotonic() - self.arrived, 6),
+        }
+        if self.unknown_fields:
+            names = sorted(str(name)[:_MAX_NAME_LENGTH] for name in self.unknown_fields)
+            line["unknown_fields"] = names[:_MAX_NAMES]
+        # In ASCII, so that no character of a client's can break the line or steer a terminal.
+        logger.info("%s", json.dumps(line))
+
+
+def _error_fields(error: ApiError) -> dict[str, Any]:
+    return {"status": error.status, "error_code": error.code, "error_param": error.param}
