@@ -58,7 +58,7 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:
-            # A template is a program, and fails in any way on a conversation that it did not expect.
+            # A template is a program, and may fail in any way on an unexpected conversation.
             message = f"The chat template refuses these messages: {error!s:.300}"
             raise ApiError(message, "messages") from None
 
