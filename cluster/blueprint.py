@@ -16,7 +16,7 @@ from ..worker.models.families import read_spec
 from ..worker.models.spec import ModelSpec
 from ..worker.text import decode_text
 from .layout import Layout, make_layout
-from .settings import Settings, flag_name
+from .settings import Settings
 from .shapes import Sizer
 
 
@@ -93,7 +93,10 @@ def build_blueprint(settings: Settings) -> Blueprint:
     layout = make_layout(settings)
     chat_template = _chat_template(settings.chat_template)
     files, config, spec = read_model(settings)
-    _check_image_flags(settings, spec)
+    if settings.mm_processor_kwargs and spec.vision is None:
+        raise StartError(
+            f"--mm-processor-kwargs is for images, which {settings.model} cannot take."
+        )
     shapes, notices = Sizer(settings, spec, layout).choose()
     if files.offline:
         notices.append(f"The hub was not reached, so this is the cached {files}.")
@@ -124,19 +127,6 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
     files = ModelFiles.locate(settings.model, settings.revision, settings.download_dir)
     config = files.read_json("config.json") or {}
     return files, config, read_spec(config)
-
-
-def _check_image_flags(settings: Settings, spec: ModelSpec) -> None:
-    asks_for_images = {
-        "limit_mm_per_prompt": settings.limit_mm_per_prompt.get("image"),
-        "mm_processor_kwargs": settings.mm_processor_kwargs,
-    }
-    for field, value in asks_for_images.items():
-        if value and spec.vision is None:
-            raise StartError(
-                f"{flag_name(field)} is for a model that takes images, and {settings.model} does "
-                "not. Leave it out."
-            )
 
 
 def _chat_template(value: str | None) -> str | None:

@@ -12,14 +12,17 @@ _MAX_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML readers silently keep the last."""
+    """Refuses a repeated key, of which YAML readers silently keep the last, and an empty one."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise ValueError(f"line {key.start_mark.line + 1} sets {key.value} again")
+                # An api-key that a template left empty would otherwise leave the server open.
+                if value.value == "" and value.tag.endswith(":null"):
+                    raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} no value")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 

@@ -1,6 +1,7 @@
 """Where a model's files are: a folder, an fsspec URL such as gs://, or a commit on the hub."""
 
 import json
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -55,6 +56,8 @@ class ModelFiles:
     ) -> Self:
         """Finds `model`, which must hold the file `probe`. Raises StartError."""
         model = model.removeprefix("file://")
+        if page := re.fullmatch(r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+).*", model):
+            raise StartError(f"{model} is a model's web page. Give its name: {page[1]}")
         if "://" in model:
             files = cls("url", model.rstrip("/"))
         elif _is_path(model):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -88,9 +89,12 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
             raise StartError(f"There are two models, {model_argument} and {given['model']}.")
         given["model"] = given["model"] if model_argument is None else model_argument
         from_file = {} if config is None else read_config_file(config)
-        command(settings=parse_settings(from_file, given), **arguments)
+        settings = parse_settings(from_file, given)
+        if "model" not in settings.model_fields_set:
+            _refuse_swallowed_model(given)
+        command(settings=settings, **arguments)
 
-    model = typer.Argument(metavar="[MODEL]", help=FLAGS["model"].description, show_default=False)
+    model = typer.Argument(metavar="MODEL", help=FLAGS["model"].description, show_default=False)
     config = typer.Option(
         "--config", metavar="FILE", help="A YAML file of engine flags. The command line wins."
     )
@@ -105,6 +109,17 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _refuse_swallowed_model(given: dict[str, Any]) -> None:
+    """A flag that takes several values also takes a MODEL after them, and the default would run."""
+    for name, values in given.items():
+        is_several = isinstance(values, list) and len(values) > 1
+        if is_several and ("/" in values[-1] or os.path.isdir(values[-1])):
+            raise StartError(
+                f"The last value of {flag_name(name)} looks like a model. Put MODEL before the "
+                "flags, or name it with --model."
+            )
+
+
 def _option(flag: Flag) -> inspect.Parameter:
     """Values pass as text, so that the settings model is their only judge."""
     spellings = flag.spellings
@@ -112,10 +127,9 @@ def _option(flag: Flag) -> inspect.Parameter:
         spellings = (f"{flag_name(flag.field)}/{flag_name('no_' + flag.field)}",)
     option = typer.Option(
         *spellings,
-        help=flag.description,
+        help=f"{flag.description}  [default: {flag.default}]" if flag.default else flag.description,
         metavar=flag.placeholder or None,
-        show_default=flag.default or False,
-        rich_help_panel=flag.group,
+        show_default=False,
     )
     return _parameter(flag.field, {"switch": bool, "list": list[str]}.get(flag.kind, str), option)
 

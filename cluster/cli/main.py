@@ -43,7 +43,9 @@ def _build_app(named: str | None) -> typer.Typer:
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["--help", "-h"]},
+        # Rich's tables cut long flags short in a narrow terminal.
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     )
     app.callback()(_podserve)
     for name, summary in _COMMANDS.items():

@@ -1,0 +1,64 @@
+"""Prints docs/flags.md from the settings model."""
+
+from itertools import groupby
+
+from ..settings import flag_name
+from ..vllm_flags import REASONS
+from .flags import FLAGS, Flag
+
+_INTRODUCTION = """\
+# Engine flags
+
+<!-- Made from cluster/settings.py: python -m podserve.cluster.cli.reference > docs/flags.md -->
+
+`podserve serve`, `batch`, `plan` and `manifest` all take these flags. Where vLLM has a flag, it is
+spelled the same; [from-vllm.md](from-vllm.md) says what differs.
+
+| To write | Forms |
+|---|---|
+| The model | `podserve serve MODEL`, or `--model MODEL` |
+| A value | `--max-num-seqs 8`, `--max-num-seqs=8`, `--max_num_seqs 8` |
+| A switch | `--enforce-eager`, `--no-enforce-eager`, `--enforce-eager=false` |
+| Several values | `--served-model-name a b`, or the flag once for each |
+| An object | `--limit-mm-per-prompt '{"image": 2}'`, or `--limit-mm-per-prompt.image 2` |
+
+`--config FILE` reads the same names from YAML, and a flag on the command line wins over the file.
+The `args` of a Ray Serve application take them too.
+
+```yaml
+model: meta-llama/Llama-3.1-8B-Instruct
+tpu: v6e-4
+max-model-len: 8192
+enable-prefix-caching: false
+served-model-name: [llama, default]
+```
+
+| Environment variable | Use |
+|---|---|
+| `PODSERVE_API_KEY` | The key, when there is no `--api-key`. It stays out of the process list. |
+| `HF_TOKEN` | Opens gated and private models on the hub. |
+| `HF_HUB_OFFLINE=1` | Starts from the cache, as podserve also does when the hub is down. |
+| `RAY_ADDRESS` | The Ray cluster to join, when there is no `--ray-address`. |
+"""
+
+
+def reference_page() -> str:
+    lines = [_INTRODUCTION]
+    for group, flags in groupby(FLAGS.values(), key=lambda flag: flag.group):
+        lines += [f"## {group}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        lines += [*map(_row, flags), ""]
+    lines += ["## Refused flags of vLLM", "", "| Flags | Why, and what to do |", "|---|---|"]
+    for reason, names in REASONS.items():
+        lines.append(f"| {', '.join(f'`{flag_name(name)}`' for name in names)} | {reason} |")
+    return "\n".join(lines) + "\n"
+
+
+def _row(flag: Flag) -> str:
+    first, *others = flag.spellings
+    usage = f"{first} {flag.placeholder}".strip().replace("|", r"\|")
+    spellings = ", ".join(f"`{each}`" for each in (usage, *others))
+    return f"| {spellings} | {flag.default} | {flag.description} |"
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")
