@@ -1,0 +1,147 @@
+"""Drives a worker's Runner with hand-made steps, so that a test chooses every chunk and page."""
+
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from podserve.cluster.blueprint import build_blueprint
+from podserve.cluster.settings import parse_settings
+from podserve.protos.buckets import bucket_for
+from podserve.protos.sampling_pb2 import Sampling
+from podserve.protos.worker_pb2 import Step
+from podserve.worker.device import Device
+from podserve.worker.pixels import PixelStore
+from podserve.worker.runner import Runner
+
+SMALL = {
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,
+    "check_recompilation": True,
+    "enforce_eager": True,
+}
+
+
+def blueprint_for(model, **settings):
+    return build_blueprint(parse_settings({"model": str(model)} | SMALL | settings))
+
+
+def random_ids(count, seed=0, vocab_size=512):
+    return random.Random(f"{count} {seed}").choices(range(3, vocab_size), k=count)
+
+
+@dataclass
+class Job:
+    """One sequence, and what the worker has said of it."""
+
+    prompt: list[int]
+    max_tokens: int = 1
+    sampling: dict = field(default_factory=dict)
+    output: list[int] = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: dict = field(default_factory=dict)
+    failure: str | None = None
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0
+    admitted: int = 0
+
+
+class Engine:
+    def __init__(self, model, **settings):
+        self.config = blueprint_for(model, **settings).worker_config(0)
+        self.shapes = self.config.shapes
+        self.pixels = PixelStore()
+        self.runner = Runner(self.config, Device(self.config), self.pixels)
+        self.runner.load(lambda *progress: None)
+        self.programs = self.runner.programs
+        self._number = 0
+
+    def run(self, step):
+        self._number += 1
+        step.number = self._number
+        return self.runner.run(step).read(self.programs.device)
+
+    def generate(self, *jobs, chunk=None, poison=False, before_step=None, seed=0):
+        """Runs the jobs together, on shuffled pages, and returns them.
+
+        `chunk()` caps each chunk's length. `before_step(step, jobs in batch order)` may add to it.
+        """
+        free = list(range(1, self.shapes.num_pages))
+        random.Random(seed).shuffle(free)
+        step = Step(reset=True)
+        for slot, job in enumerate(jobs):
+            self._admit(step, slot, job, free)
+        while live := [job for job in jobs if len(job.output) < job.max_tokens]:
+            if poison:
+                self.poison(jobs)
+            batch = self._fill(step, live, chunk)
+            sampling = [job for job, length in batch if job.computed + length >= job.admitted]
+            step.row_bucket = bucket_for(len(sampling), self.shapes.row_buckets) if sampling else 0
+            if before_step:
+                before_step(step, [job for job, _ in batch])
+            self._take(self.run(step), jobs, sampling)
+            for job, length in batch:
+                job.computed += length
+            step = Step()
+        return jobs
+
+    def poison(self, jobs):
+        """Fills the host buffers with junk, and the cache with NaN wherever no live token is."""
+        for owner in (self.runner.buffers, self.runner.sampler):
+            for name, value in vars(owner).items():
+                if isinstance(value, np.ndarray) and not name.startswith("_"):
+                    value.fill(np.nan if value.dtype.kind == "f" else 3)
+        size = self.shapes.page_size
+        live = torch.zeros(self.shapes.num_pages, size, dtype=torch.bool)
+        for job in jobs:
+            for position in range(job.computed):
+                live[job.pages[position // size], position % size] = True
+        device, resident = self.programs.device, self.programs.resident
+        for name in [name for name in resident if name.endswith(".cache")]:
+            cache = device.download(resident[name]).clone()
+            cache[~live] = torch.nan
+            (resident[name],) = device.upload(cache)
+
+    def _admit(self, step, slot, job, free):
+        tokens = job.prompt + job.output
+        needed = -(-(len(job.prompt) + job.max_tokens) // self.shapes.page_size)
+        job.slot, job.computed, job.admitted = slot, 0, len(tokens)
+        job.pages = [free.pop() for _ in range(needed)]
+        step.admissions.add(
+            slot=slot,
+            tokens=tokens,
+            prompt_length=len(job.prompt),
+            pages=job.pages,
+            sampling=Sampling(**{"top_p": 1, "repetition_penalty": 1} | job.sampling),
+            score_from=1,
+        )
+
+    def _fill(self, step, live, chunk):
+        batch = [(job, 1) for job in live if job.computed >= job.admitted]
+        step.decode_slots.extend(job.slot for job, _ in batch)
+        tokens = len(batch)
+        for job in live:
+            length = min(job.admitted - job.computed, self.shapes.max_num_batched_tokens - tokens)
+            if length > 0:
+                length = min(length, chunk()) if chunk else length
+                step.chunk_slots.append(job.slot)
+                step.chunk_lengths.append(length)
+                batch.append((job, length))
+                tokens += length
+        small = () if step.chunk_slots else self.shapes.decode_buckets
+        step.token_bucket = bucket_for(tokens, [*small, *self.shapes.token_buckets])
+        return batch
+
+    @staticmethod
+    def _take(result, jobs, sampling):
+        for job, token in zip(sampling, result.tokens, strict=True):
+            job.output.append(token)
+        for row, score in zip(result.scored_rows, result.scores, strict=True):
+            sampling[row].scores.append(score)
+        for failure in result.failures:
+            sampling[failure.row].failure = failure.message
+        for chunk in result.prompt_scores:
+            jobs[chunk.slot].prompt_scores |= dict(enumerate(chunk.scores, chunk.first_position))

@@ -1,0 +1,117 @@
+"""Tiny random checkpoints of each family, and transformers as the reference for any model."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TINY = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def tiny_model(family="llama", *, max_shard_size="1GB", **config) -> Path:
+    """A folder with random weights, a byte-level tokenizer and a chat template. Do not edit it."""
+    return _tiny_model(family, max_shard_size, json.dumps(config, sort_keys=True))
+
+
+@cache
+def _tiny_model(family, max_shard_size, overrides) -> Path:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    extra = {"head_dim": 32} if family == "qwen3" else {}
+    config = AutoConfig.for_model(family, **(_TINY | extra | json.loads(overrides)))
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        # transformers starts biases at 0 and norms at 1, which would hide their absence, and its
+        # small matrices give every position the same flat distribution.
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(0, 1.5 * config.hidden_size**-0.5)
+    folder = Path(tempfile.mkdtemp(prefix="podserve-test-")) / f"tiny-{family}"
+    atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    _tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _tiny_tokenizer():
+    """512 tokens: the special ones, every byte, and pairs of a space or a letter with a letter."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    singles = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pairs = [(a, b) for a in "Ġetaoinshrd" for b in "abcdefghijklmnopqrstuvwxyz"]
+    pairs = pairs[: _TINY["vocab_size"] - len(singles)]
+    vocabulary = {token: i for i, token in enumerate([*singles, *map("".join, pairs)])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+    pad, bos, eos = _SPECIAL_TOKENS
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=pad,
+        bos_token=bos,
+        eos_token=eos,
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+@cache
+def reference(path):
+    """The model as transformers runs it, in float32."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+
+
+def greedy(path, ids, count) -> list[int]:
+    """The next `count` tokens by transformers. An end-of-sequence token does not end them."""
+    import torch
+
+    output, feed, past = [], list(ids), None
+    with torch.no_grad():
+        for _ in range(count):
+            step = reference(path)(torch.tensor([feed]), cache=past, logits_to_keep=1)
+            feed, past = [int(step.logits[0, -1].argmax())], step.past_key_values
+            output += feed
+    return output
+
+
+def logits(path, ids):
+    """[len(ids), vocabulary] from one plain forward pass. Row i is for the token after ids[i]."""
+    import torch
+
+    with torch.no_grad():
+        return reference(path)(torch.tensor([list(ids)])).logits[0]
+
+
+def logprobs(path, ids):
+    return logits(path, ids).log_softmax(-1)

@@ -1,0 +1,130 @@
+"""The compiled graphs of a worker, the tensors that they share, and the watch on late compiles."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .config import WorkerConfig
+from .device import Device, Replay
+from .graphs import Graphs
+from .loading import load_weights
+from .tensors import Graph, Tensors
+
+# (what is being done, how many are done, how many there are)
+Progress = Callable[[str, int, int], None]
+
+
+class RecompilationError(Exception):
+    """Something compiled after warm-up, under --check-recompilation."""
+
+
+@dataclass(frozen=True)
+class _Program:
+    graph: Graph
+    replay: Replay
+    # For each pass, the names of the resident tensors that it takes, and of those that it updates.
+    passes: list[tuple[list[str], list[str]]]
+
+
+class Programs:
+    def __init__(self, config: WorkerConfig, device: Device) -> None:
+        self.device = device
+        self.resident: Tensors = {}
+        self.runs: Counter[str] = Counter()
+        # Told when a compile starts and ends, so that it is not taken for a hang.
+        self.on_compiling: Callable[[bool], None] = lambda compiling: None
+        self._config = config
+        self._graphs = Graphs(config)
+        self._compiled: dict[tuple[str, int], _Program] = {}
+        self._compilations_when_warm: int | None = None
+        self._expected_compilations = 0
+
+    def load(self, progress: Progress) -> None:
+        total = len(self._graphs.weights())
+        progress("loading weights", 0, total)
+        for name, tensor in load_weights(self._config, self.device):
+            self.resident[name] = tensor
+            progress("loading weights", len(self.resident), total)
+        for name, spec in self._graphs.state().items():
+            self.resident[name] = self.device.zeros(spec)
+
+    def warm_up(self, progress: Progress) -> None:
+        """Compiles each graph, and runs it on zeros: a step of padding alone."""
+        table = [] if self._config.enforce_eager else self._graphs.table()
+        for done, (name, size) in enumerate(table):
+            graph = self._graphs.build(name, size)
+            progress(f"compiling {graph.label}", done, len(table))
+            inputs = [self.device.zeros(spec) for spec in graph.inputs]
+            self._run_pass(self._compile(graph, inputs), 0, inputs)
+        progress("compiled", len(table), len(table))
+        self._compilations_when_warm = self.device.compilations()
+
+    def compilations_after_warmup(self) -> int:
+        if self._compilations_when_warm is None:
+            return 0
+        return self.device.compilations() - self._compilations_when_warm
+
+    def run(self, name: str, size: int, *inputs: torch.Tensor | np.ndarray) -> list[torch.Tensor]:
+        """Queues a graph on the device. Inputs that are arrays are uploaded first."""
+        tensors = self._upload(inputs)
+        program = self._compiled.get((name, size)) or self._compile_late(name, size, tensors)
+        self.runs[program.graph.kind] += 1
+        outputs: list[torch.Tensor] = []
+        for index in range(len(program.passes)):
+            # A pass's outputs are the first inputs of the next.
+            outputs = self._run_pass(program, index, [*outputs, *tensors[len(outputs) :]])
+        return outputs
+
+    @contextmanager
+    def watching(self, what: str) -> Iterator[None]:
+        """Catches what compiles outside any graph, such as an operation on a device tensor."""
+        before = self.device.compilations() - self._expected_compilations
+        yield
+        stray = self.device.compilations() - self._expected_compilations - before
+        if stray and self._config.check_recompilation:
+            raise RecompilationError(f"XLA compiled {stray} programs outside the table in {what}")
+
+    def _upload(self, inputs: tuple[torch.Tensor | np.ndarray, ...]) -> list[torch.Tensor]:
+        arrays = [torch.from_numpy(value) for value in inputs if isinstance(value, np.ndarray)]
+        uploaded = iter(self.device.upload(*arrays) if arrays else ())
+        return [next(uploaded) if isinstance(value, np.ndarray) else value for value in inputs]
+
+    def _run_pass(
+        self, program: _Program, index: int, inputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        taken, updated = program.passes[index]
+        resident = self.resident
+        results = program.replay([resident[name] for name in taken] + inputs)
+        resident.update(zip(updated, results, strict=False))
+        return results[len(updated) :]
+
+    def _compile_late(self, name: str, size: int, inputs: list[torch.Tensor]) -> _Program:
+        graph = self._graphs.build(name, size)
+        is_planned = self._config.enforce_eager and (name, size) in self._graphs.table()
+        if self._config.check_recompilation and not is_planned:
+            shapes = ", ".join(str(list(spec.shape)) for spec in graph.inputs)
+            raise RecompilationError(
+                f"the graph {graph.label}, with inputs of the shapes {shapes}, is not in the table "
+                "of shapes and would compile after warm-up"
+            )
+        self.on_compiling(True)
+        try:
+            return self._compile(graph, inputs)
+        finally:
+            self.on_compiling(False)
+
+    def _compile(self, graph: Graph, inputs: list[torch.Tensor]) -> _Program:
+        names = (*graph.reads, *graph.updates)
+        before = self.device.compilations()
+        replay = self.device.compile(graph, [self.resident[name] for name in names] + inputs)
+        self._expected_compilations += self.device.compilations() - before
+        passes = [
+            ([swap.get(n, n) for n in names], [swap.get(n, n) for n in graph.updates])
+            for swap in graph.passes
+        ]
+        program = self._compiled[graph.name, graph.size] = _Program(graph, replay, passes)
+        return program

@@ -1,0 +1,74 @@
+"""Turns each step into graph runs on the device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from ..protos.worker_pb2 import Step, StepResult
+from .buffers import Buffers, Sequences
+from .config import WorkerConfig
+from .device import Device
+from .pixels import PixelStore
+from .programs import Programs, Progress
+from .results import PendingStep
+from .sampling.sampler import Sampler
+from .slots import Slots
+
+
+class Runner:
+    """One thread calls this. Only the PendingSteps that it returns go to others."""
+
+    def __init__(self, config: WorkerConfig, device: Device, pixels: PixelStore) -> None:
+        self.programs = Programs(config, device)
+        self.slots = Slots(config.shapes)
+        self.buffers = Buffers(config)
+        self.sampler = Sampler(config, self.programs, self.slots)
+        # Called from any thread, with a step's number and the slot that it admitted.
+        self.on_grammar_ready: Callable[[int, int], None] = lambda step, slot: None
+        self._config = config
+        self._pixels = pixels
+
+    def load(self, progress: Progress) -> None:
+        self.programs.load(progress)
+        if self._config.is_last_stage:
+            self.sampler.grammars.prepare()
+        self.programs.warm_up(progress)
+
+    def run(self, step: Step, incoming: torch.Tensor | None = None) -> PendingStep:
+        """Queues a step without waiting for it. A later stage takes hidden states, on the host."""
+        result = StepResult(epoch=step.epoch, number=step.number)
+        pending = PendingStep(result, self._config.spec.decoder.vocab_size)
+        with self.programs.watching(f"step {step.number}"):
+            self._update_slots(step)
+            self._pixels.drop(step.dropped_tickets)
+            if step.token_bucket:
+                self._compute(step, incoming, pending)
+        return pending
+
+    def _update_slots(self, step: Step) -> None:
+        if step.reset:
+            self._pixels.drop_orphans()
+        for slot in self.slots.released_by(step):
+            self.sampler.release(slot)
+        self.slots.apply(step)
+        grammar_ready = partial(self.on_grammar_ready, step.number)
+        for admission in step.admissions:
+            if self._config.is_last_stage:
+                self.sampler.admit(admission, grammar_ready)
+            elif admission.sampling.grammar:
+                grammar_ready(admission.slot)
+
+    def _compute(self, step: Step, incoming: torch.Tensor | None, pending: PendingStep) -> None:
+        run, bucket = self.programs.run, step.token_bucket
+        seqs = Sequences.of(step, self.slots)
+        if incoming is None:
+            (hidden,) = run("embed", bucket, self.buffers.for_embed(step, seqs, self.slots))
+        else:
+            (hidden,) = self.programs.device.upload(incoming)
+        (hidden,) = run("model", bucket, hidden, *self.buffers.for_model(bucket, seqs, self.slots))
+        self.slots.columns["computed"][seqs.slots] = seqs.ends
+        pending.hidden = hidden
+        if self._config.is_last_stage:
+            self.sampler.sample(step, seqs, hidden, pending)
+            self.sampler.score_prompts(step, seqs, hidden, pending)

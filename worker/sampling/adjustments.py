@@ -1,0 +1,41 @@
+"""Changes to logits that come before a draw. `logits` is [rows, vocabulary] in float32."""
+
+import numpy as np
+import torch
+
+# The bias that bans a stop token under min_tokens. It is finite, so that a grammar's mask wins.
+BANNED = -1e30
+
+
+def add_bias(logits: torch.Tensor, tokens: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+    """tokens, amounts: [rows, entries]. An unused entry adds 0."""
+    return logits.scatter_add(1, tokens.long(), amounts)
+
+
+def history_of(prompt: np.ndarray, output: np.ndarray, vocab_size: int) -> np.ndarray:
+    """For each token id, twice its count in the output, plus 1 if the prompt has it."""
+    history = 2 * np.bincount(output, minlength=vocab_size).astype(np.int32)
+    history[prompt] |= 1
+    return history
+
+
+def record(history: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """Adds one output token to each row of `history`. tokens: [rows, 1], with -1 for none."""
+    ids = torch.arange(history.shape[1], dtype=torch.int32, device=history.device)
+    return torch.where(ids == tokens, history + 2, history)
+
+
+def penalize(logits: torch.Tensor, history: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
+    """penalties: [rows, 3]. Repetition counts the prompt too; frequency and presence do not."""
+    repetition, frequency, presence = penalties.split(1, dim=1)
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    counts = (history >> 1).float()
+    return torch.where(history > 0, repeated, logits) - frequency * counts - presence * (counts > 0)
+
+
+def apply_mask(logits: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
+    """words: [rows, ceil(vocabulary / 32)] in int32, with a set bit for each allowed token."""
+    rows, size = logits.shape
+    bits = torch.arange(32, dtype=torch.int32, device=logits.device)
+    allowed = ((words.unsqueeze(-1) >> bits) & 1).reshape(rows, -1)[:, :size]
+    return torch.where(allowed > 0, logits, -torch.inf)

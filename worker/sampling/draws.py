@@ -1,0 +1,92 @@
+"""Choosing tokens, exactly and without sorting the vocabulary.
+
+Top-k, top-p and min-p all keep the tokens whose logit is within some distance of the row's best.
+That distance is the row's *reach*. Everywhere, `logits` is [rows, vocabulary] in float32.
+"""
+
+import numpy as np
+import torch
+
+# A reach that keeps every token.
+UNLIMITED = float("inf")
+
+
+def narrow(
+    logits: torch.Tensor,
+    reach: torch.Tensor,
+    inverse_temperature: torch.Tensor,
+    count: torch.Tensor,
+    share: torch.Tensor,
+) -> torch.Tensor:
+    """The least reach that keeps `count` tokens, or `share` of the probability within `reach`.
+
+    The rest are [rows, 1]. A row asks for one of the two and gives 0 for the other; a row with
+    two zeros keeps its reach. Tied tokens are kept together.
+    """
+    gaps = logits.amax(-1, keepdim=True) - logits
+    weights = torch.where(count > 0, 1.0, torch.exp(-gaps * inverse_temperature))
+    weights = torch.where(gaps <= reach, weights, 0.0)
+    wanted = count + share * weights.sum(-1, keepdim=True)
+
+    def extend(found: torch.Tensor, trial: torch.Tensor) -> torch.Tensor:
+        held = torch.where(gaps < trial, weights, 0.0).sum(-1, keepdim=True)
+        return torch.where(held < wanted, trial, found)
+
+    # Builds the largest float32 below which too little lies, a bit at a time: first its
+    # exponent, then its mantissa. That float is the gap of the last token to keep.
+    found = torch.full_like(reach, 2.0**-32)
+    for bit in reversed(range(6)):
+        found = extend(found, found * 2.0 ** (1 << bit))
+    step = found
+    for _ in range(23):
+        step = step * 0.5
+        found = extend(found, found + step)
+    return torch.where(wanted > 0, torch.minimum(found, reach), reach)
+
+
+def draw(
+    logits: torch.Tensor, reach: torch.Tensor, inverse_temperature: torch.Tensor, keys: torch.Tensor
+) -> torch.Tensor:
+    """One token a row, by the Gumbel trick. An inverse temperature of 0 marks a greedy row.
+
+    reach, inverse_temperature: [rows, 1]. keys: [rows, 2], from `draw_keys`.
+    """
+    gaps = logits.amax(-1, keepdim=True) - logits
+    noisy = _gumbel(keys, logits.shape[1]) - gaps * inverse_temperature
+    scores = torch.where(inverse_temperature > 0, noisy, -gaps)
+    return best_token(torch.where(gaps > reach, -torch.inf, scores))
+
+
+def best_token(scores: torch.Tensor) -> torch.Tensor:
+    """Each row's first maximum, in int32. A row with NaN gives the size of the vocabulary."""
+    size = scores.shape[1]
+    ids = torch.arange(size, dtype=torch.int32, device=scores.device)
+    return torch.where(scores == scores.amax(-1, keepdim=True), ids, size).amin(-1)
+
+
+def draw_keys(seeds: np.ndarray, choices: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """[rows, 2] in int32: a 64-bit hash of each row's three values."""
+    key = np.zeros(len(seeds), np.uint64)
+    for part in (seeds, choices, positions):
+        # A round of SplitMix64.
+        key = (key ^ part.astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        key ^= key >> np.uint64(31)
+    return key.view(np.int32).reshape(-1, 2)
+
+
+def _gumbel(keys: torch.Tensor, size: int) -> torch.Tensor:
+    ids = torch.arange(size, dtype=torch.int32, device=keys.device)
+    bits = _mix(_mix(ids ^ keys[:, :1]) + keys[:, 1:]) & 0x7FFFFFFF
+    # The large noise that lets an unlikely token win comes from a uniform value close to 1.
+    # A float resolves its distance from 1 far better than the value itself.
+    distance = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-distance))
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    """MurmurHash3's finalizer. int32 wraps as uint32 does, but its shifts need a mask."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - (1 << 32))
+    x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - (1 << 32))
+    return x ^ ((x >> 16) & 0xFFFF)

@@ -1,0 +1,53 @@
+"""Descriptions of tensors and graphs, which need no device and hold no data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+# Tensors by name: the weights and the state that live on the device.
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # What each dimension means to sharding: "heads", "kv_heads", "mlp", "vocab" or None.
+    # Empty for a tensor that every chip holds whole.
+    axes: tuple[str | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One program at one padded size: `function(resident, *inputs) -> outputs`.
+
+    The function finds the tensors named in `reads` and `updates` in the dict `resident`, and
+    replaces those in `updates`, whose buffers are then reused in place.
+    """
+
+    name: str
+    size: int
+    function: Callable[..., tuple[torch.Tensor, ...]]
+    inputs: tuple[TensorSpec, ...]
+    reads: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+    # The program runs once for each entry, with those resident tensors in place of its own.
+    # That is how one compiled block of layers serves all blocks.
+    passes: tuple[Mapping[str, str], ...] = field(default=({},))
+
+    @property
+    def kind(self) -> str:
+        """`sample` for `sample_greedy`: the label under which runs are counted."""
+        return self.name.partition("_")[0]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}[{self.size}]"
+
+    def apply(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        """As a flat function: (*reads, *updates, *inputs) to (*updates, *outputs)."""
+        names = (*self.reads, *self.updates)
+        resident = dict(zip(names, arguments, strict=False))
+        outputs = self.function(resident, *arguments[len(names) :])
+        return [*(resident[name] for name in self.updates), *outputs]
