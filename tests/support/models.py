@@ -100,7 +100,7 @@ def greedy(path, ids, count) -> list[int]:
     with torch.no_grad():
         for _ in range(count):
             step = reference(path)(torch.tensor([feed]), cache=past, logits_to_keep=1)
-            feed, past = [int(step.logits[0, -1].argmax())], step.past_key_values
+            feed, past = [int(step.logits[0, -1].argmax())], step.cache
             output += feed
     return output
 
