@@ -186,20 +186,18 @@ class Heartbeat(_message.Message):
     def __init__(self, compiling: _Optional[bool] = ..., compilations: _Optional[int] = ..., graph_runs: _Optional[_Mapping[str, int]] = ..., busy_seconds: _Optional[float] = ..., starved_seconds: _Optional[float] = ...) -> None: ...
 
 class PixelPart(_message.Message):
-    __slots__ = ("hello", "ticket", "data", "extents", "scale", "shift")
+    __slots__ = ("hello", "ticket", "data", "scale", "shift")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
-    EXTENTS_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     SHIFT_FIELD_NUMBER: _ClassVar[int]
     hello: _handshake_pb2.Hello
     ticket: int
     data: bytes
-    extents: _containers.RepeatedScalarFieldContainer[int]
     scale: _containers.RepeatedScalarFieldContainer[float]
     shift: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., ticket: _Optional[int] = ..., data: _Optional[bytes] = ..., extents: _Optional[_Iterable[int]] = ..., scale: _Optional[_Iterable[float]] = ..., shift: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., ticket: _Optional[int] = ..., data: _Optional[bytes] = ..., scale: _Optional[_Iterable[float]] = ..., shift: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Activations(_message.Message):
     __slots__ = ("hello", "epoch", "step", "hidden")

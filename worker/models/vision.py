@@ -1,0 +1,94 @@
+"""The vision transformer that CLIP and SigLIP share, as functions of a dict of weights.
+
+It is small beside the decoder, so every chip holds it whole and it is never quantized.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from ..tensors import Tensors
+from .spec import VisionSpec
+from .weights import Weight
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+# Shapes by the tensors' names in a checkpoint, after a prefix.
+Layout = dict[str, tuple[int, ...]]
+
+
+def declare(prefixes: Sequence[str], layout: Layout) -> dict[str, Weight]:
+    return {
+        f"vision.{name}": Weight(tuple(prefix + name for prefix in prefixes), shape)
+        for name, shape in layout.items()
+    }
+
+
+def affine_layout(name: str, *shape: int, bias: bool = True) -> Layout:
+    """A matrix, a convolution or a norm, whose first dimension is that of its output."""
+    return {f"{name}.weight": shape} | ({f"{name}.bias": shape[:1]} if bias else {})
+
+
+def tower_layout(spec: VisionSpec, positions: int, *, patch_bias: bool) -> Layout:
+    hidden, mlp, patch = spec.hidden_size, spec.mlp_size, spec.patch_size
+    layout = affine_layout("embeddings.patch_embedding", hidden, 3, patch, patch, bias=patch_bias)
+    layout["embeddings.position_embedding.weight"] = (positions, hidden)
+    parts = {f"self_attn.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
+    parts |= {"mlp.fc1": (mlp, hidden), "mlp.fc2": (hidden, mlp)}
+    norms = {"layer_norm1": (hidden,), "layer_norm2": (hidden,)}
+    for index in range(spec.num_layers):
+        for name, shape in (parts | norms).items():
+            layout |= affine_layout(f"encoder.layers.{index}.{name}", *shape)
+    return layout
+
+
+def embed_patches(weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
+    """[tiles, patches, height * width * 3] to [tiles, patches, hidden]. The checkpoint's
+    convolution steps by its own size, which makes it one product of matrices."""
+    name = "vision.embeddings.patch_embedding"
+    matrix = weights[f"{name}.weight"].permute(0, 2, 3, 1).flatten(1)
+    return functional.linear(patches.to(matrix.dtype), matrix, weights.get(f"{name}.bias"))
+
+
+def add_positions(weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
+    return hidden + weights["vision.embeddings.position_embedding.weight"]
+
+
+def layers(spec: VisionSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
+    """hidden: [tiles, tokens, hidden]. No tile sees another, so a padded one is inert."""
+    for index in range(spec.num_layers):
+        name = f"encoder.layers.{index}"
+        x = norm(spec, weights, f"{name}.layer_norm1", hidden)
+        hidden = hidden + _attention(spec, weights, f"{name}.self_attn", x)
+        x = norm(spec, weights, f"{name}.layer_norm2", hidden)
+        x = ACTIVATIONS[spec.activation](project(weights, f"{name}.mlp.fc1", x))
+        hidden = hidden + project(weights, f"{name}.mlp.fc2", x)
+    return hidden
+
+
+def project(weights: Tensors, name: str, x: torch.Tensor) -> torch.Tensor:
+    matrix, bias = weights[f"vision.{name}.weight"], weights.get(f"vision.{name}.bias")
+    return functional.linear(x.flatten(0, 1), matrix, bias).unflatten(0, x.shape[:2])
+
+
+def norm(spec: VisionSpec, weights: Tensors, name: str, x: torch.Tensor) -> torch.Tensor:
+    wide = x.float()
+    centred = wide - wide.mean(-1, keepdim=True)
+    normal = centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + spec.norm_eps)
+    return normal.to(x.dtype) * weights[f"vision.{name}.weight"] + weights[f"vision.{name}.bias"]
+
+
+def _attention(spec: VisionSpec, weights: Tensors, name: str, x: torch.Tensor) -> torch.Tensor:
+    q, k, v = (
+        project(weights, f"{name}.{p}_proj", x).unflatten(2, (spec.num_heads, -1)).transpose(1, 2)
+        for p in "qkv"
+    )
+    scores = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
+    attended = scores.float().softmax(-1).to(x.dtype) @ v
+    return project(weights, f"{name}.out_proj", attended.transpose(1, 2).flatten(2))
