@@ -8,10 +8,12 @@ import ipaddress
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,8 @@ from typing import Self
 from ...worker.errors import StartError
 
 NAMESPACE = "podserve"
+# How long an ingress that is told to stop waits for its open requests.
+DRAIN_SECONDS = 300
 
 # Serve's fast path, but with its proxy: direct ingress would give each replica a port of its own.
 SERVE_SETTINGS = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
@@ -32,7 +36,7 @@ _DRIVER_SETTINGS = {
 }
 # In spite of its name this also holds on Linux: Ray binds loopback and looks up no route.
 _LOOPBACK_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_NO_TPU_SETTINGS = {"TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu"}
+NO_TPU_SETTINGS = {"TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu"}
 
 # Where libraries keep the user's files, so that they still find them under another HOME.
 _PLACES_IN_HOME = {
@@ -54,7 +58,7 @@ def keep_ray_local() -> None:
     # token, Ray would write one into the home folder.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     if not _has_tpu_device():
-        os.environ.update(_NO_TPU_SETTINGS)
+        os.environ.update(NO_TPU_SETTINGS)
 
 
 @contextmanager
@@ -124,11 +128,16 @@ class RaySession:
         import ray
 
         address = self._address if self._head is None else _await_address(self._head)
+        # Ray would print every death of an actor or node, which podserve reports in its own words.
+        vars(sys.modules["ray._private.worker"])["_worker_logs_enabled"] = False
+        handler = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise StartError(f"Cannot join the Ray cluster at {address}: {error}") from error
         self._connected = True
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,0 +1,83 @@
+"""Workers and a scheduler without HTTP, for batch jobs and the Python API.
+
+Importing this module does not import Ray, whose settings must come first.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ...worker.errors import StartError
+from ..blueprint import Blueprint
+from ..settings import Settings
+from .display import Display
+from .local_ray import RaySession
+from .preparation import prepare
+
+if TYPE_CHECKING:
+    from ..frontend.link import SchedulerLink
+    from .charter import Charter
+
+
+@dataclass(frozen=True)
+class Engine:
+    _charter: "Charter"
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self._charter.blueprint
+
+    def link(self) -> "SchedulerLink":
+        """A new link, not yet started. The caller closes it."""
+        from ..frontend.link import SchedulerLink
+        from .directory import locate_scheduler
+
+        return SchedulerLink(self._charter.hello, partial(locate_scheduler, self._charter.name))
+
+
+@contextmanager
+def start_engine(
+    settings: Settings,
+    ray_address: str | None = None,
+    *,
+    check: Callable[[Blueprint], None] = lambda _: None,
+) -> Iterator[Engine]:
+    """Starts workers, which end with the block or with this process. Raises StartError.
+
+    `check` sees the blueprint before any of them starts, and what it raises passes through.
+    """
+    if ray_address is not None:
+        settings = settings.model_copy(update={"ray_address": ray_address})
+    with prepare(settings, check) as (_, blueprint), Display() as display:
+        from .launch import Launch
+
+        display.introduce(blueprint)
+        with Launch(blueprint, None, display) as launch:
+            launch.wait_until_warm()
+            display.finish()
+            yield Engine(launch.charter)
+
+
+@contextmanager
+def attach_engine(ray_address: str | None = None) -> Iterator[Engine]:
+    """The workers of the podserve that serves on a Ray cluster. Raises StartError."""
+    with join_cluster(ray_address):
+        from .directory import serving_charter
+
+        yield Engine(serving_charter())
+
+
+@contextmanager
+def join_cluster(ray_address: str | None) -> Iterator[None]:
+    """For commands that act on a running cluster, and must never start one."""
+    session = RaySession(ray_address)
+    if session.is_private:
+        raise StartError(
+            "No Ray cluster is named. Run this with `ray job submit`, or give --ray-address or "
+            "RAY_ADDRESS. A server on a private Ray takes HTTP alone, and ends with Ctrl-C."
+        )
+    with session:
+        session.connect()
+        yield

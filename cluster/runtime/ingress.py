@@ -1,0 +1,105 @@
+"""The Serve replica around the HTTP API."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ray import serve
+from ray.exceptions import ActorDiedError, RayError
+
+from ...worker.errors import StartError
+from ..blueprint import Blueprint
+from .charter import Charter
+from .directory import claim_application, find_actor, locate_scheduler, supervisor_name
+from .logs import publish_logs
+from .supervisor import start_supervisor
+from .tenure import HEARTBEAT_SECONDS
+
+logger = logging.getLogger(__name__)
+
+
+class Ingress:
+    async def __init__(self, blueprint: Blueprint, launched: str | None) -> None:
+        """`launched` names the deployment of a launcher, which shows the warm-up itself.
+
+        Without one this starts the supervisor, and returns only after the first warm-up: that is
+        when Serve and KubeRay send traffic.
+        """
+        publish_logs()
+        self._supervisor = await asyncio.to_thread(_meet_supervisor, blueprint, launched)
+        charter: Charter = await self._supervisor.charter.remote()
+        os.environ.update(charter.hub_environment)
+        self._link: Any = None
+        self._dismissal: str | None = None
+        self._heartbeat = asyncio.create_task(self._hold_deployment())
+        try:
+            self._app, self._link = await asyncio.to_thread(_build, blueprint, charter)
+            if launched is None:
+                await self._wait_for_warm_up()
+        except Exception as error:
+            self._heartbeat.cancel()
+            known = isinstance(error, StartError)
+            reason = str(error) if known else f"The ingress did not start: {error!r}"
+            await self._supervisor.ingress_failed.remote(reason)
+            raise
+
+    async def __serve_build_asgi_app__(self) -> Any:
+        return self._app
+
+    async def check_health(self) -> None:
+        """Replicas that are down leave it healthy: it has streams to keep alive."""
+        if self._dismissal is not None:
+            raise RuntimeError(self._dismissal)
+
+    async def _wait_for_warm_up(self) -> None:
+        said: set[str] = set()
+        while not (report := await self._supervisor.report.remote()).has_served:
+            if report.error is not None:
+                raise StartError(report.error)
+            news = {f"Replica {info.id} {info.state}: {info.detail}" for info in report.replicas}
+            for line in sorted(news - said):
+                logger.info(line.removesuffix(": "))
+            said = news
+            await asyncio.sleep(0.5)
+        await self._link.wait_until_serving()
+
+    async def _hold_deployment(self) -> None:
+        while True:
+            serving = self._link is not None and self._link.serving
+            try:
+                if not await self._supervisor.hold.remote(serving):
+                    self._dismissal = "A newer version needs the nodes of this one."
+            except ActorDiedError:
+                self._dismissal = "The supervisor of this version is gone."
+                return
+            except RayError:
+                pass
+            if self._link is None or serving:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+            else:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._link.wait_until_serving(), HEARTBEAT_SECONDS)
+
+
+def _meet_supervisor(blueprint: Blueprint, launched: str | None) -> Any:
+    if launched is not None:
+        if (supervisor := find_actor(supervisor_name(launched))) is None:
+            raise StartError("The supervisor is gone. Run `podserve stop`, then start again.")
+        return supervisor
+    application = serve.get_replica_context().app_name
+    charter = Charter.draw_up(blueprint, application)
+    claim_application(application, charter.name)
+    return start_supervisor(charter)
+
+
+def _build(blueprint: Blueprint, charter: Charter) -> tuple[Any, Any]:
+    # The launcher imports this module too, and has no use for a tokenizer.
+    from ..api.app import build_app
+    from ..frontend.frontend import Frontend
+    from ..frontend.link import SchedulerLink
+
+    link = SchedulerLink(blueprint.hello(charter.secret), partial(locate_scheduler, charter.name))
+    return build_app(Frontend(blueprint, link)), link

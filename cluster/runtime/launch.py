@@ -1,0 +1,86 @@
+"""A deployment that this process starts and watches, and that ends with it unless detached."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import ray
+from ray.exceptions import ActorDiedError, ActorUnavailableError, GetTimeoutError
+from ray.util.placement_group import remove_placement_group
+
+from ...worker.errors import StartError
+from ..blueprint import Blueprint
+from .charter import Charter
+from .directory import claim_application, remove_deployment
+from .display import Display
+from .logs import follow_logs
+from .replica import STARTING
+from .supervisor import Report, start_supervisor
+from .tenure import take_lease
+
+_POLL_SECONDS = 0.2
+
+
+class Launch:
+    def __init__(self, blueprint: Blueprint, application: str | None, display: Display) -> None:
+        self._blueprint, self._application, self._display = blueprint, application, display
+        self.is_detached = False
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(follow_logs(self._display.say, self._application))
+            lease = take_lease()
+            stack.callback(remove_placement_group, lease)
+            self.charter = Charter.draw_up(self._blueprint, self._application, lease)
+            stack.callback(self._remove)
+            if self._application is not None:
+                claim_application(self._application, self.charter.name)
+            self._supervisor: Any = start_supervisor(self.charter)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def wait_until_warm(self, also: Callable[[Report], bool] = lambda _: True) -> Report:
+        """Until a replica serves and no other is on its way. Raises StartError."""
+        while True:
+            report = self._report()
+            if report is None:
+                raise StartError("The deployment was stopped before it was warm.")
+            if report.error is not None:
+                raise StartError(report.error)
+            self._display.report(report)
+            starting = any(info.state == STARTING for info in report.replicas)
+            if also(report) and report.has_served and not starting:
+                return report
+            time.sleep(_POLL_SECONDS)
+
+    def wait_until_stopped(self) -> None:
+        """Until something else ends the deployment, as `podserve stop` does."""
+        while self._report() is not None:
+            time.sleep(2)
+
+    def detach(self) -> None:
+        ray.get(self._supervisor.outlive_launcher.remote())
+        self.is_detached = True
+
+    def _report(self) -> Report | None:
+        call = self._supervisor.report.remote()
+        while True:
+            try:
+                return ray.get(call, timeout=1)
+            except GetTimeoutError:
+                continue
+            except ActorUnavailableError:
+                call = self._supervisor.report.remote()
+            except ActorDiedError as error:
+                if error.actor_init_failed:
+                    cause = str(error).strip().splitlines()[-1]
+                    raise StartError(f"The supervisor did not start: {cause}") from error
+                return None
+
+    def _remove(self) -> None:
+        if not self.is_detached:
+            remove_deployment(self.charter.name)

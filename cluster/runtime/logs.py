@@ -1,0 +1,61 @@
+"""The way of podserve's own log lines from its actors to the launcher's terminal.
+
+Actors write them to their standard error, which Ray keeps in files and publishes. The launcher
+picks them out of all that Ray publishes.
+"""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+
+_MARK = "podserve: "
+_REQUEST_MARK = '{"'
+
+
+class _Marked(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(_MARK + line for line in super().format(record).splitlines())
+
+
+def publish_logs() -> None:
+    """Call once in an actor. Serve replaces `sys.stderr` in its replicas, so this goes past it."""
+    for name, formatter in (("podserve", _Marked()), ("podserve.requests", logging.Formatter())):
+        handler = logging.StreamHandler(sys.__stderr__)
+        handler.setFormatter(formatter)
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def follow_logs(show: Callable[[str], None], application: str | None) -> Iterator[None]:
+    """Calls `show`, on another thread, with the lines of this job's actors and of its ingress."""
+    context = ray.get_runtime_context()
+    job, ingress = context.get_job_id(), f"ServeReplica:{application}:"
+    subscriber: Any = ray._raylet.GcsLogSubscriber(address=context.gcs_address)  # pyright: ignore[reportAttributeAccessIssue]
+    subscriber.subscribe()
+    done = threading.Event()
+
+    def relay() -> None:
+        with suppress(OSError, ray.exceptions.RpcError):
+            while not done.is_set():
+                batch = subscriber.poll() or {}
+                from_ingress = (batch.get("actor_name") or "").startswith(ingress)
+                if from_ingress or batch.get("job") == job:
+                    marks = (_MARK, _REQUEST_MARK) if from_ingress else _MARK
+                    if lines := [line for line in batch["lines"] if line.startswith(marks)]:
+                        show("\n".join(lines))
+
+    thread = threading.Thread(target=relay, name="podserve-logs", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        subscriber.close()
+        thread.join(2)

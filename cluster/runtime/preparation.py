@@ -1,0 +1,80 @@
+"""From a user's settings to a blueprint and a Ray connection, with the two overlapped."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pydantic import SecretStr
+
+from ...worker.errors import StartError
+from ..blueprint import Blueprint, build_blueprint
+from ..layout import make_layout
+from ..settings import Settings
+from ..tpus import find_slice
+from .local_ray import RaySession
+
+# Ray starts a process ahead of time for each CPU. These need one each, beside the workers.
+_HELPER_PROCESSES = 2
+
+
+@contextmanager
+def prepare(
+    settings: Settings, check: Callable[[Blueprint], None], *, extra_processes: int = 0
+) -> Iterator[tuple[RaySession, Blueprint]]:
+    """Calls `check` before it waits for Ray. Raises StartError."""
+    replicas = 1 if settings.replicas == "auto" else settings.replicas
+    workers = replicas * make_layout(settings).workers_per_replica
+    session = RaySession(settings.ray_address, workers + _HELPER_PROCESSES + extra_processes)
+    if session.is_private and workers > (limit := 16 * (os.cpu_count() or 1)):
+        raise StartError(
+            f"{workers} workers are too many for this machine, which takes {limit}. Lower "
+            "--replicas, or join a cluster with --ray-address."
+        )
+    with session:
+        if not session.is_private:
+            session.connect()
+            settings = fit_to_cluster(settings)
+        blueprint = build_blueprint(with_keys(settings))
+        check(blueprint)
+        session.connect()
+        if session.is_private:
+            _require_room(blueprint, replicas)
+        yield session, blueprint
+
+
+def fit_to_cluster(settings: Settings) -> Settings:
+    """Fills in --tpu from the cluster's nodes: the machine that runs this may have no chips."""
+    from .nodes import TPU_TYPE, read_nodes
+
+    if settings.tpu or settings.device == "cpu":
+        return settings
+    nodes = [node for node in read_nodes().values() if node.has_tpu]
+    types = sorted({node.labels[TPU_TYPE] for node in nodes if TPU_TYPE in node.labels})
+    if len(types) > 1:
+        raise StartError(
+            f"This Ray cluster has slices of {' and '.join(types)}. Choose one with --tpu."
+        )
+    return settings.model_copy(update={"tpu": find_slice(types[0]).name}) if types else settings
+
+
+def with_keys(settings: Settings) -> Settings:
+    """A key in this process's environment must also guard an ingress on another node."""
+    return settings.model_copy(update={"api_key": list(map(SecretStr, settings.api_keys))})
+
+
+def _require_room(blueprint: Blueprint, replicas: int) -> None:
+    """No node ever joins a private Ray, so there is nothing to wait for."""
+    from .nodes import read_nodes
+    from .placement import choose_nodes
+
+    nodes = [replace(node, free=node.total) for node in read_nodes().values()]
+    taken: list[str] = []
+    for placed in range(replicas):
+        if (chosen := choose_nodes(blueprint.layout, nodes, taken)) is None:
+            room = f"room for {placed} of the {replicas} replicas" if placed else "no room"
+            raise StartError(
+                f"This machine has {room} on {blueprint.layout}. Change --tpu or --replicas, or "
+                "join a Ray cluster that has the chips with --ray-address."
+            )
+        taken += chosen

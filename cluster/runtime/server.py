@@ -1,0 +1,161 @@
+"""`podserve serve`: start everything, say where it listens, and end it all on a signal."""
+
+import errno
+import json
+import shlex
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ...worker.errors import StartError
+from ..blueprint import Blueprint
+from ..settings import API_KEY_VARIABLE, Settings
+from .display import Display
+from .local_ray import RaySession, is_loopback
+from .preparation import prepare
+
+if TYPE_CHECKING:
+    from .launch import Launch
+
+APPLICATION = "podserve"
+
+# Wrappers such as `timeout` and `uv run` deliver one signal twice.
+_SAME_SIGNAL_SECONDS = 1.0
+
+
+def run_server(settings: Settings, detach: bool) -> None:
+    """Returns when the server has stopped or, with `detach`, is warm. Raises StartError."""
+    if RaySession(settings.ray_address).is_private:
+        if detach:
+            raise StartError(
+                "--detach leaves the server on a Ray cluster, and none is named. Run it with "
+                "`ray job submit`, or give --ray-address."
+            )
+        settings = _with_free_port(settings)
+    _interrupt_on_signals()
+    with suppress(KeyboardInterrupt), Display() as display:
+        display.stage("Starting Ray and reading the model")
+        # Serve's controller, its proxy and the ingress replicas are processes too.
+        extra = 2 + settings.ingress_replicas
+        with prepare(settings, display.introduce, extra_processes=extra) as (session, blueprint):
+            _serve(blueprint, session.is_private, detach, display)
+
+
+def _serve(blueprint: Blueprint, private: bool, detach: bool, display: Display) -> None:
+    from . import front_door
+    from .launch import Launch
+
+    settings = blueprint.settings if private else _claim_cluster(blueprint.settings)
+    if not is_loopback(settings.host) and not settings.api_keys:
+        display.say(
+            f"Warning: anyone who can reach {settings.host}:{settings.port} can use the model. "
+            f"Set --api-key or {API_KEY_VARIABLE}."
+        )
+    with Launch(blueprint, APPLICATION, display) as launch:
+        try:
+            _open(launch, settings, private, display)
+            if detach:
+                launch.detach()
+                display.say("It goes on running. `podserve stop` ends it.")
+            else:
+                _wait_for_signal(launch, display)
+                front_door.drain(APPLICATION)
+        finally:
+            # A private Ray is about to end as a whole.
+            if not private and not launch.is_detached:
+                front_door.close_front_door(APPLICATION, wait=False)
+
+
+def _open(launch: "Launch", settings: Settings, private: bool, display: Display) -> None:
+    from . import front_door
+    from .app import bind_ingress
+
+    display.stage("Starting Ray Serve and the workers")
+    blueprint = launch.charter.blueprint
+    environment = front_door.serve_environment(inherited=private)
+    application = bind_ingress(blueprint, launch.charter.name, environment)
+    front_door.open_front_door(application, APPLICATION, settings.host, settings.port, environment)
+    report = launch.wait_until_warm(
+        lambda report: (
+            report.has_served and front_door.is_running(APPLICATION) and report.has_ingress
+        )
+    )
+    display.finish()
+    for info in report.replicas:
+        if info.detail:
+            display.say(f"Replica {info.id} is not up yet: {info.detail}.")
+    print(_greeting(blueprint, settings, display.seconds), flush=True)
+
+
+def _wait_for_signal(launch: "Launch", display: Display) -> None:
+    try:
+        launch.wait_until_stopped()
+        display.say("The server was stopped from elsewhere.")
+    except KeyboardInterrupt:
+        display.say("Stopping once open requests have finished. Ctrl-C again stops at once.")
+
+
+def _greeting(blueprint: Blueprint, settings: Settings, seconds: float) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    name = blueprint.served_names[0]
+    body = {"model": name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if settings.api_keys else ""
+    return (
+        f"Ready after {seconds:.0f} s. Serving {name} at {url}\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}\n"
+    )
+
+
+def _claim_cluster(settings: Settings) -> Settings:
+    import ray
+
+    from . import front_door
+    from .directory import remove_deployment, served_deployments
+    from .nodes import read_nodes
+
+    listening = front_door.check_vacancy(settings.host, settings.port)
+    # What a deleted application left would go by itself soon, but may hold the name or the nodes.
+    for deployment, application in served_deployments().items():
+        if application == APPLICATION:
+            remove_deployment(deployment)
+    on_head = read_nodes()[ray.get_runtime_context().get_node_id()].is_head
+    return (
+        _with_free_port(settings) if not listening and (on_head or not settings.port) else settings
+    )
+
+
+def _with_free_port(settings: Settings) -> Settings:
+    """Serve's proxy shares a port that another Serve has, so it would not notice a clash."""
+    host, port = settings.host, settings.port
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+            return settings.model_copy(update={"port": probe.getsockname()[1]})
+    except (OSError, TypeError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartError(
+                f"Port {port} of {host} is in use. End what listens there, or choose another "
+                "with --port."
+            ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise StartError(
+            f"Cannot listen on {host}:{port}: {cause}. Check --host and --port."
+        ) from None
+
+
+def _interrupt_on_signals() -> None:
+    last = -_SAME_SIGNAL_SECONDS
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SAME_SIGNAL_SECONDS:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
