@@ -1,0 +1,30 @@
+"""The scheduler's configuration for a deployment."""
+
+import secrets
+
+from ...scheduler.config import SchedulerConfig
+from ..blueprint import Blueprint
+
+# What a step costs beyond its bucket, in tokens. On a CPU that is the fixed work of a step. A TPU
+# reads its weights in the time that it needs for a few hundred tokens, so there a small step is
+# hardly cheaper than a padded one.
+_STEP_OVERHEAD = {"cpu": 12, "tpu": 128}
+# The pixels that one worker may hold or await.
+_PIXEL_BUDGET_BYTES = 64 << 20
+
+
+def scheduler_config(blueprint: Blueprint) -> SchedulerConfig:
+    settings, layout, vision = blueprint.settings, blueprint.layout, blueprint.spec.vision
+    return SchedulerConfig(
+        shapes=blueprint.shapes,
+        num_stages=layout.num_stages,
+        hosts_per_stage=layout.hosts_per_stage,
+        async_scheduling=settings.async_scheduling,
+        max_queued_requests=settings.max_queued_requests,
+        step_timeout=settings.step_timeout,
+        compile_timeout=max(settings.startup_timeout, settings.step_timeout),
+        recovery_timeout=settings.recovery_timeout,
+        step_overhead=_STEP_OVERHEAD[layout.device],
+        pixel_budget_tiles=_PIXEL_BUDGET_BYTES // (3 * vision.tile_size**2) if vision else 0,
+        first_ticket=1 + secrets.randbits(62),
+    )

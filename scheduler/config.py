@@ -1,0 +1,35 @@
+"""What the scheduler is told about a deployment."""
+
+from dataclasses import dataclass
+
+from ..protos.shapes_pb2 import Shapes
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    shapes: Shapes
+    num_stages: int = 1
+    hosts_per_stage: int = 1
+    async_scheduling: bool = True
+    max_queued_requests: int = 4096
+
+    step_timeout: float = 60.0
+    # How long a worker that said it was compiling may then stay silent.
+    compile_timeout: float = 3600.0
+    recovery_timeout: float = 900.0
+
+    # What a step costs beyond its token bucket, in tokens. It prices one more step against padding.
+    step_overhead: int = 12
+    # The most tiles whose pixels a replica holds or awaits. A larger image goes alone.
+    pixel_budget_tiles: int = 64
+    # Pixels ordered by an earlier scheduler may still arrive, so tickets must differ from its own.
+    first_ticket: int = 1
+
+    @property
+    def num_workers(self) -> int:
+        return self.num_stages * self.hosts_per_stage
+
+    @property
+    def steps_in_flight(self) -> int:
+        """One for each stage, and with overlap one more that waits on the worker."""
+        return self.num_stages + self.async_scheduling

@@ -1,0 +1,26 @@
+"""What the scheduler remembers of a step until its result is in."""
+
+from ..protos.worker_pb2 import StepResult
+from .lanes import Lane, Rows
+from .seat import Seat
+
+
+class Flight:
+    # The lane whose turn it is.
+    lane: Lane | None = None
+    # How many workers have answered, and the answer that holds the tokens.
+    answers = 0
+    result: StepResult | None = None
+    freed_pixel_tiles = 0
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.rows: list[Rows] = []
+        self.num_rows = 0
+        # Seats with a chunk in the step; those whose last chunk it is; those that it completes.
+        self.chunks: list[Seat] = []
+        self.prefilled: list[Seat] = []
+        self.ending: list[Seat] = []
+        # Seats that left after it was sent, and those whose pages it is the last to use.
+        self.gone: list[Seat] = []
+        self.releases: list[Seat] = []

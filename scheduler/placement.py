@@ -1,0 +1,126 @@
+"""Which replica gets which sequence. None is placed before a replica can start on it."""
+
+from collections.abc import Collection, Iterable
+
+from .pages import Match
+from .replica import Refusal, Replica
+from .sequence import URGENT, Sequence
+from .waiting import WaitingQueue
+
+# Bounds the work of one round when a long queue waits for the same prefix.
+_MAX_PASSED = 256
+
+
+class Placement:
+    def __init__(self, queue: WaitingQueue, replicas: Collection[Replica]) -> None:
+        self._queue = queue
+        self._replicas = replicas
+        # Replicas with a free slot, and their loads.
+        self._open: dict[Replica, int] = {}
+        # The head of the queue, if it fitted nowhere. Only a replica that has changed may take it.
+        self._blocked: Sequence | None = None
+        # No seated sequence has a priority above this.
+        self._last_priority = -(1 << 63)
+        # A replica and the step whose return frees the pages of the last displaced sequence.
+        self._awaited: tuple[Replica, int] | None = None
+
+    def refresh(self, replica: Replica) -> None:
+        if replica.is_open():
+            self._open[replica] = replica.load()
+        else:
+            self._open.pop(replica, None)
+
+    def place(self, changed: dict[Replica, None], now: float) -> None:
+        """Seats waiting sequences in their order, and adds the replicas that took one."""
+        queue = self._queue
+        passed: list[Sequence] = []
+        with_images = True
+        while len(passed) < _MAX_PASSED and (sequence := queue.first(with_images)):
+            refusal = Refusal.FULL
+            if self._open:
+                candidates = changed if sequence is self._blocked else self._open
+                refusal = self._seat(sequence, candidates, changed, now)
+            self._blocked = sequence if refusal is Refusal.FULL else None
+            if refusal is Refusal.TWIN:
+                queue.remove(sequence)
+                passed.append(sequence)
+            elif refusal is Refusal.ENCODER_BUSY:
+                with_images = False
+            elif refusal is Refusal.FULL and not self._displace_for(sequence, changed):
+                break
+        for sequence in passed:
+            queue.push(sequence)
+
+    def admit(self, sequence: Sequence, replica: Replica, match: Match, now: float) -> None:
+        replica.admit(sequence, match, now)
+        self.refresh(replica)
+        self._last_priority = max(self._last_priority, sequence.priority)
+        self._awaited = None
+
+    def _seat(
+        self,
+        sequence: Sequence,
+        candidates: Iterable[Replica],
+        changed: dict[Replica, None],
+        now: float,
+    ) -> Refusal | None:
+        """Gives the sequence to the replica where its load, less its cached tokens, is least."""
+        loads = self._open
+        best: tuple[Replica, Match] | None = None
+        least_cost, refusal = 0, Refusal.FULL
+        key, most_saved = sequence.cache_key(), sequence.reusable_tokens()
+        edge = None
+        for replica in sorted(filter(loads.__contains__, candidates), key=loads.__getitem__):
+            if best is not None:
+                # Those that follow have more load, so only a cached prefix could make up for it.
+                if loads[replica] - most_saved >= least_cost:
+                    break
+                edge = edge or replica.pool.first_edge(sequence.salt, key)
+                if edge not in replica.pool.first_edges:
+                    continue
+            if sequence.tier > replica.last_tier:
+                continue
+            match = replica.match(sequence)
+            cost = loads[replica] - match[1] * replica.page_size
+            if best is not None and cost >= least_cost:
+                continue
+            reason = replica.refusal(sequence, match)
+            if reason is None:
+                best, least_cost = (replica, match), cost
+            elif reason is not Refusal.FULL:
+                refusal = reason
+        if best is None:
+            return refusal
+        self._queue.remove(sequence)
+        self.admit(sequence, *best, now)
+        changed[best[0]] = None
+        return None
+
+    def _displace_for(self, sequence: Sequence, changed: dict[Replica, None]) -> bool:
+        """Preempts one less important sequence, if there is any and room is all that is lacking."""
+        if sequence.priority >= self._last_priority or sequence.tier == URGENT:
+            return False
+        if self._awaited is not None:
+            replica, step = self._awaited
+            if replica.usable and replica.flights and replica.flights[0].number <= step:
+                return False
+        seats = [replica.least_important() for replica in self._replicas if replica.seats]
+        self._last_priority = max((s.sequence.priority for s in seats), default=sequence.priority)
+        seats = [
+            seat
+            for seat in seats
+            if seat.sequence.priority > sequence.priority
+            and seat.replica.last_tier >= sequence.tier
+            and not seat.replica.is_busy(sequence.priority)
+        ]
+        if not seats:
+            return False
+        seat = max(seats, key=lambda seat: (seat.sequence.priority, -len(seat.sequence.tokens)))
+        victim = seat.replica.preempt(seat)
+        # Left urgent, it would go first and take its place back.
+        victim.tier = sequence.tier
+        self._queue.push(victim)
+        self._awaited = (seat.replica, seat.replica.last_step)
+        self.refresh(seat.replica)
+        changed[seat.replica] = None
+        return True
