@@ -17,7 +17,7 @@ from ..frontend.errors import ApiError, unavailable
 from ..frontend.frontend import Frontend
 from ..frontend.validation import check_model
 from .bodies import BodyReader
-from .gate import Gate
+from .gate import Gate, record_of
 from .openapi import describe_api
 from .responses import ReplyResponse, error_response, json_response
 
@@ -58,7 +58,7 @@ def _add_generation(app: FastAPI, frontend: Frontend, bodies: BodyReader) -> Non
     @app.post("/v1/completions", summary="Continue prompts", operation_id="complete")
     @app.post("/v1/chat/completions", summary="Answer a chat", operation_id="chat")
     async def generate(request: Request) -> Response:
-        record = request.scope["podserve.record"]
+        record = record_of(request)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 body = await stack.enter_async_context(bodies.read(request))
@@ -141,7 +141,10 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         body = ApiError(message, status=error.status_code).body()
         return json_response(body, error.status_code, dict(error.headers or {}))
-    return error_response(ApiError("The server failed. Its log has the cause.", status=500))
+    # Starlette handles unexpected errors outside all middleware, so the gate cannot add the id.
+    response = error_response(ApiError("The server failed. Its log has the cause.", status=500))
+    response.headers["x-request-id"] = record_of(request).request_id
+    return response
 
 
 def _route_request_log(wanted: bool) -> None:

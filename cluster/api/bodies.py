@@ -1,5 +1,6 @@
 """Reading a request's body as JSON, within a budget of bytes."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator
@@ -13,6 +14,10 @@ from ..frontend.errors import ApiError, overloaded
 
 # How many bodies of the largest size may be in memory, arriving or being turned into prompts.
 _LARGEST_BODIES = 8
+# Ordinary requests get through however many large ones there are.
+_ALWAYS_ADMITTED_BYTES = 64 << 10
+# An upload that stalls must give its share of the budget back.
+UPLOAD_SECONDS = 300
 
 
 class BodyReader:
@@ -26,20 +31,32 @@ class BodyReader:
         declared = request.headers.get("content-length", "")
         if declared.isdecimal():
             self._check_size(int(declared[:20]))
-        data, size = bytearray(), 0
+        data = bytearray()
         try:
-            async for part in request.stream():
-                size += len(part)
-                self._free -= len(part)
-                self._check_size(size)
-                if self._free < 0:
-                    raise overloaded("The ingress holds too many large request bodies already.")
-                data += part
+            await self._receive(request, data)
             body = _parse(data)
-            data.clear()
+        except BaseException:
+            self._free += len(data)
+            raise
+        size = len(data)
+        del data
+        try:
             yield body
         finally:
             self._free += size
+
+    async def _receive(self, request: Request, data: bytearray) -> None:
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                async for part in request.stream():
+                    self._check_size(len(data) + len(part))
+                    data += part
+                    self._free -= len(part)
+                    if self._free < 0 and len(data) > _ALWAYS_ADMITTED_BYTES:
+                        raise overloaded("The ingress holds too many large bodies already.")
+        except TimeoutError:
+            message = f"The body did not arrive within the limit of {UPLOAD_SECONDS} seconds."
+            raise ApiError(message, status=408) from None
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

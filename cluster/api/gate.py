@@ -5,6 +5,7 @@ import re
 import uuid
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..frontend.errors import ApiError
@@ -14,6 +15,11 @@ from .responses import error_response
 # Probes and scrapers have no key.
 _OPEN_ROUTES = ("/health", "/metrics")
 _USABLE_ID = re.compile(r"[\x21-\x7e][\x20-\x7e]{0,199}")
+_RECORD = "podserve.record"
+
+
+def record_of(request: Request) -> RequestRecord:
+    return request.scope[_RECORD]
 
 
 class Gate:
@@ -31,7 +37,7 @@ class Gate:
         if not _USABLE_ID.fullmatch(request_id):
             request_id = uuid.uuid4().hex
         route = scope["path"].removeprefix(scope.get("root_path", ""))
-        record = scope["podserve.record"] = RequestRecord(request_id, route)
+        record = scope[_RECORD] = RequestRecord(request_id, route)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

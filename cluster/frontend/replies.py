@@ -91,7 +91,7 @@ class Reply:
                 break
             if job.idle:
                 job.idle, data = False, data or _KEEP_ALIVE
-            if data or not begun:
+            if data or (job.accepted and not begun):
                 begun = True
                 yield data
         if self._options.include_usage:

@@ -1,0 +1,150 @@
+"""A scheduler that says what a test tells it to, behind the real link, frontend and routes."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+
+import aiohttp
+import grpc
+import orjson
+import uvicorn
+
+from podserve.cluster.api.app import build_app
+from podserve.cluster.blueprint import build_blueprint
+from podserve.cluster.frontend.frontend import Frontend
+from podserve.cluster.frontend.link import SchedulerLink
+from podserve.cluster.settings import parse_settings
+from podserve.protos import scheduler_pb2_grpc
+from podserve.protos.handshake import GRPC_OPTIONS, refusal
+from podserve.protos.sampling_pb2 import Score
+from podserve.protos.scheduler_pb2 import Cancel, Description, Finish, Request, ToIngress
+from tests.support.server import route_of
+
+PATIENCE = 120
+
+
+async def until(condition: Callable[[], object]):
+    async with asyncio.timeout(PATIENCE):
+        while not (value := condition()):
+            await asyncio.sleep(0.005)
+    return value
+
+
+def score(logprob: float, top: dict[int, float] | None = None) -> Score:
+    top = top or {}
+    return Score(logprob=logprob, rank=1, top_tokens=top, top_logprobs=top.values())
+
+
+class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServicer):
+    def __init__(self, hello):
+        self.hello = hello
+        self.address = ""
+        self.cancels: list[Cancel] = []
+        self.submissions: asyncio.Queue[list[Request]] = asyncio.Queue()
+        self._outbox: asyncio.Queue[ToIngress] = asyncio.Queue()
+
+    async def start(self) -> None:
+        self._outbox = asyncio.Queue()
+        self._server = grpc.aio.server(options=GRPC_OPTIONS)
+        scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server)
+        port = self._server.add_insecure_port("127.0.0.1:0")
+        await self._server.start()
+        self.address = f"127.0.0.1:{port}"
+
+    async def stop(self) -> None:
+        self.address = ""
+        await self._server.stop(None)
+
+    async def locate(self) -> str:
+        if not self.address:
+            raise LookupError("no scheduler is running")
+        return self.address
+
+    async def submission(self) -> list[Request]:
+        return await asyncio.wait_for(self.submissions.get(), PATIENCE)
+
+    async def accept(self) -> list[Request]:
+        requests = await self.submission()
+        self.send(accepted=[requests[0].id])
+        return requests
+
+    def send(self, **fields) -> None:
+        self._outbox.put_nowait(ToIngress(**fields))
+
+    def emit(self, request: Request, tokens: Iterable[int], scores: Iterable[Score] = ()) -> None:
+        tokens, scores = list(tokens), list(scores)
+        ids = [request.id] * len(tokens)
+        self.send(ids=ids, tokens=tokens, scored_rows=range(len(scores)), scores=scores)
+
+    def finish(self, request: Request, reason=Finish.LENGTH, **fields) -> None:
+        self.send(finishes=[Finish(id=request.id, reason=reason, **fields)])
+
+    async def Describe(self, request, context):
+        return Description(status_json='{"serving": true}', metrics_text="up 1\n")
+
+    async def Generate(self, request_iterator, context):
+        if reason := refusal(self.hello, (await context.read()).hello):
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
+        outbox = self._outbox
+        reader = asyncio.create_task(self._read(context))
+        try:
+            yield ToIngress(serving=True)
+            while True:
+                yield await outbox.get()
+        finally:
+            reader.cancel()
+
+    async def _read(self, context) -> None:
+        while (message := await context.read()) is not grpc.aio.EOF:
+            for submission in message.submissions:
+                self.submissions.put_nowait(list(submission.requests))
+            for cancel in message.cancels:
+                self.cancels.append(cancel)
+                reason = Finish.STOP if cancel.stopped else Finish.CANCELLED
+                self.send(finishes=[Finish(id=cancel.id, reason=reason)])
+
+
+@dataclass
+class Ingress:
+    scheduler: ScriptedScheduler
+    frontend: Frontend
+    http: aiohttp.ClientSession
+    port: int
+
+    def post(self, **body) -> "asyncio.Task[aiohttp.ClientResponse]":
+        """Starts a request. The task ends when the reply's headers are here."""
+        return asyncio.ensure_future(self.http.post(route_of(body), json=body))
+
+
+async def events_of(response: aiohttp.ClientResponse) -> AsyncIterator[dict | str]:
+    """Chunks as dicts, and comments and [DONE] as their lines."""
+    async for line in response.content:
+        if line.startswith(b"data: {"):
+            yield orjson.loads(line[6:])
+        elif line.strip():
+            yield line.decode().strip()
+
+
+@contextlib.asynccontextmanager
+async def scripted_ingress(model, **settings) -> AsyncIterator[Ingress]:
+    blueprint = build_blueprint(parse_settings({"model": str(model), **settings}))
+    scheduler = ScriptedScheduler(blueprint.hello("secret"))
+    frontend = Frontend(blueprint, SchedulerLink(scheduler.hello, scheduler.locate))
+    await scheduler.start()
+    listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+    port = listener.getsockname()[1]
+    config = uvicorn.Config(build_app(frontend), log_config=None, timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.wait_for(frontend.link.wait_until_serving(), PATIENCE)
+        connector = aiohttp.TCPConnector(limit=0)
+        url = f"http://127.0.0.1:{port}"
+        async with aiohttp.ClientSession(url, connector=connector, read_bufsize=1 << 22) as http:
+            yield Ingress(scheduler, frontend, http, port)
+    finally:
+        server.should_exit = True
+        await serving
+        await scheduler.stop()
