@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..worker.config import WorkerConfig
 from ..worker.errors import StartError
 from ..worker.files import ModelFiles
 from ..worker.models.families import read_spec
-from ..worker.models.spec import ModelSpec
+from ..worker.models.spec import DecoderSpec, ModelSpec
 from ..worker.text import decode_text
 from .layout import Layout, make_layout
 from .settings import Settings
@@ -126,7 +126,21 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
     """Finds the model and reads its config.json, and no other file."""
     files = ModelFiles.locate(settings.model, settings.revision, settings.download_dir)
     config = files.read_json("config.json") or {}
-    return files, config, read_spec(config)
+    try:
+        spec = read_spec(config)
+        _check_sizes(spec.decoder)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StartError(f"config.json is not valid: {error}.") from None
+    return files, config, spec
+
+
+def _check_sizes(decoder: DecoderSpec) -> None:
+    for field in fields(decoder):
+        size = getattr(decoder, field.name)
+        if field.type is int and (type(size) is not int or size < 1):
+            raise ValueError(f"it makes {field.name} {size!r}")
+    if decoder.num_heads % decoder.num_kv_heads:
+        raise ValueError(f"{decoder.num_heads} heads cannot share {decoder.num_kv_heads} KV heads")
 
 
 def _chat_template(value: str | None) -> str | None:
@@ -152,7 +166,8 @@ def _eos_tokens(
 ) -> tuple[int, ...]:
     """The model's end tokens, and the tokenizer's, which a chat model's config may lack."""
     sources = (generation, config, config.get("text_config") or {})
-    named = next((each["eos_token_id"] for each in sources if "eos_token_id" in each), None)
+    found = (each.get("eos_token_id") for each in sources)
+    named = next((value for value in found if value is not None), None)
     tokens = named if isinstance(named, list) else [] if named is None else [named]
     if not all(type(token) is int for token in tokens):
         raise StartError(f"The model's eos_token_id must be token ids, and is {named!r:.80}.")

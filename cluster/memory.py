@@ -28,6 +28,9 @@ class ChipMemory:
     def fixed(self) -> int:
         return self.weights + self.tables + self.programs + self.scratch
 
+    def total(self, pages: int) -> int:
+        return self.fixed + pages * self.page
+
 
 def stage_memories(
     spec: ModelSpec, layout: Layout, quantization: str | None, shapes: Shapes

@@ -52,7 +52,7 @@ def kv_bytes_per_token(
 def weight_bytes(
     spec: ModelSpec, dtype: str, quantization: str | None, tensor_parallel_size: int, layers: range
 ) -> int:
-    """On one chip of the pipeline stage that holds `layers`."""
+    """On one chip of the pipeline stage that holds `layers`. Biases are too small to count."""
     decoder, size, item = spec.decoder, tensor_parallel_size, ITEM_BYTES[dtype]
     hidden = decoder.hidden_size
 
@@ -67,14 +67,14 @@ def weight_bytes(
     vocabulary = (
         decoder.vocab_size // size if decoder.vocab_size % size == 0 else decoder.vocab_size
     )
+    is_first, is_last = layers.start == 0, layers.stop == decoder.num_layers
     total = len(layers) * layer
-    if layers.start == 0:
+    if is_first or (is_last and decoder.tied_embeddings):
         total += vocabulary * hidden * item
-        total += spec.vision.num_parameters * item if spec.vision else 0
-    if layers.stop == decoder.num_layers:
-        total += (
-            vocabulary * hidden * item if decoder.tied_embeddings else matrix(hidden, vocabulary)
-        )
+    if is_last and not decoder.tied_embeddings:
+        total += matrix(hidden, vocabulary)
+    if is_first and spec.vision:
+        total += spec.vision.num_parameters * item
     return total
 
 
