@@ -1,0 +1,99 @@
+"""One run of `podserve batch`, from its flags to its summary."""
+
+import asyncio
+import signal
+from contextlib import ExitStack, suppress
+
+from ..blueprint import Blueprint
+from ..runtime.engine import Engine, attach_engine, start_engine
+from ..settings import Settings, flag_name
+from .dispatch import open_dispatcher
+from .identity import model_digest
+from .job import Job
+from .ledger import Ledger
+from .outputs import Output, open_output
+from .progress import Progress, summarize, tell
+from .rows import Stamp
+from .source import Source
+from .stores import BatchError, Location
+
+_HTTP_ONLY = ("host", "port", "api_key", "ingress_replicas")
+
+
+class _NothingLeft(Exception):
+    """Stops the start of an engine that would have no work."""
+
+
+class BatchRun:
+    _ledger: Ledger
+    _output: Output
+
+    def __init__(self, input_name: str, output_name: str, overwrite: bool) -> None:
+        origin, self._target = Location.parse(input_name), Location.parse(output_name)
+        if origin.is_same_file(self._target):
+            raise BatchError(f"The output {output_name} is the input. Name another file.")
+        self._source = Source.survey(origin)
+        self._overwrite = overwrite
+        self._closing = ExitStack()
+        self._pace: str | None = None
+
+    def complete(self, settings: Settings, attach: bool) -> None:
+        """Returns once every entry has a row. Raises BatchError if it stops short."""
+        with self._closing, suppress(_NothingLeft):
+            if attach:
+                with attach_engine(settings.ray_address) as engine:
+                    _check_attached(settings, engine.blueprint)
+                    self._resume(engine.blueprint)
+                    asyncio.run(self._answer_all(engine, background=True))
+            else:
+                _note_unused(settings)
+                with start_engine(settings, check=self._resume) as engine:
+                    asyncio.run(self._answer_all(engine, background=False))
+        if not self._ledger.is_complete:
+            raise BatchError(
+                f"Stopped with {self._ledger.rows:,} of {self._ledger.size:,} rows stored. Run "
+                f"it again{', without --overwrite,' if self._overwrite else ''} to resume."
+            )
+        print(summarize(self._ledger, self._target.name, self._pace), flush=True)
+
+    def _resume(self, blueprint: Blueprint) -> None:
+        source = self._source
+        model = model_digest(blueprint.files, blueprint.settings.quantization)
+        self._ledger = Ledger(Stamp(source.digest, model), source.size)
+        self._output = open_output(self._target, self._ledger, self._overwrite)
+        self._closing.callback(self._output.close)
+        done = f", of which {self._ledger.rows:,} are done already" if self._ledger.rows else ""
+        tell(f"{source.location.name} has {source.size:,} requests{done}.")
+        if self._ledger.is_complete:
+            raise _NothingLeft
+
+    async def _answer_all(self, engine: Engine, background: bool) -> None:
+        async with open_dispatcher(engine.blueprint, engine.link(), background) as dispatcher:
+            job = Job(self._source, self._ledger, self._output, dispatcher)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, job.stop)
+            with Progress(self._ledger) as progress:
+                await job.run(progress)
+            self._pace = progress.pace()
+
+
+def _check_attached(settings: Settings, served: Blueprint) -> None:
+    """A flag cannot change a server that runs already, so it must agree with that server."""
+    theirs = served.settings.model_dump(mode="json")
+    for field, value in settings.given().items():
+        if field == "model" and value not in (theirs["model"], *served.served_names):
+            raise BatchError(
+                f"The server on this cluster has {theirs['model']}, not {value}. Leave the model "
+                "out, or leave out --attach to start workers of the batch's own."
+            )
+        if field not in ("model", "ray_address") and value != theirs[field]:
+            raise BatchError(
+                f"{flag_name(field)} {value} is not the setting of the server that --attach "
+                "uses. Leave out one of the two flags."
+            )
+
+
+def _note_unused(settings: Settings) -> None:
+    """A --config file is often shared with a server, so these are no reason to refuse."""
+    if unused := [flag_name(field) for field in _HTTP_ONLY if field in settings.model_fields_set]:
+        tell(f"A batch serves no HTTP, so it has no use for {', '.join(unused)}.")

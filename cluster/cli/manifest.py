@@ -1,0 +1,83 @@
+"""`podserve manifest`."""
+
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from ...worker.errors import StartError
+from ..kube.deployment import Deployment
+from ..kube.manifests import ray_job, ray_service
+from ..settings import Settings
+from .flags import engine_flags
+
+_KIND = typer.Option(help="A RayService, or a RayJob that runs a batch.")
+_INPUT = typer.Option("--input-file", "--input", "-i", metavar="IN", help="A job's requests.")
+_OUTPUT = typer.Option("--output-file", "--output", "-o", metavar="OUT", help="A job's rows.")
+_IMAGE = typer.Option(help="The image of every pod, built from deploy/Dockerfile.")
+_NAME = typer.Option(help="The resource's name.", show_default="podserve, or podserve-batch")
+_NAMESPACE = typer.Option(help="The resource's namespace.", show_default="kubectl's")
+_SECRET = typer.Option(help="The Secret with the keys api-key, hf-token and redis-password.")
+_ACCOUNT = typer.Option(help="The Kubernetes service account of the pods, for access to buckets.")
+_CLAIM = typer.Option(
+    help="A ReadWriteMany volume claim for the model cache.", show_default="each node's disk"
+)
+_REDIS = typer.Option(metavar="HOST:PORT", help="A Redis, which lets the cluster outlive its head.")
+_SPOT = typer.Option("--spot", help="Run the TPU pods on spot slices.")
+_SLICES = typer.Option(min=1, help="The slices to ask for with --replicas auto.", show_default="1")
+
+
+@engine_flags
+def manifest(
+    settings: Settings,
+    kind: Annotated[Literal["service", "job"], _KIND] = "service",
+    input_file: Annotated[str | None, _INPUT] = None,
+    output_file: Annotated[str | None, _OUTPUT] = None,
+    image: Annotated[str | None, _IMAGE] = None,
+    name: Annotated[str | None, _NAME] = None,
+    namespace: Annotated[str | None, _NAMESPACE] = None,
+    secret: Annotated[str, _SECRET] = "podserve",
+    service_account: Annotated[str | None, _ACCOUNT] = None,
+    cache_claim: Annotated[str | None, _CLAIM] = None,
+    redis_address: Annotated[str | None, _REDIS] = None,
+    spot: Annotated[bool, _SPOT] = False,
+    slices: Annotated[int | None, _SLICES] = None,
+) -> None:
+    """Print the KubeRay YAML of a deployment. It needs no network and no model files."""
+    usual_name = "podserve" if kind == "service" else "podserve-batch"
+    deployment = Deployment(
+        settings,
+        name=usual_name if name is None else name,
+        image="podserve:latest" if image is None else image,
+        secret=secret,
+        namespace=namespace,
+        service_account=service_account,
+        cache_claim=cache_claim,
+        redis_address=redis_address,
+        spot=spot,
+        slices=slices,
+    )
+    if kind == "job" and input_file and output_file:
+        print(ray_job(deployment, input_file, output_file), end="")
+        _warn_of_pod_paths(deployment, input_file, output_file)
+    elif kind == "service" and input_file is None and output_file is None:
+        print(ray_service(deployment), end="")
+    else:
+        raise StartError("--kind job needs both -i and -o, and a service takes neither.")
+    if image is None:
+        _warn(f"No --image was given, so the pods name {deployment.image}, which is a placeholder.")
+
+
+def _warn_of_pod_paths(deployment: Deployment, *names: str) -> None:
+    for name in names:
+        is_url = "://" in name.removeprefix("file://")
+        is_on_claim = deployment.cache_claim and name.startswith(deployment.cache_path)
+        if not is_url and not is_on_claim:
+            _warn(
+                f"{name} is a path inside the head pod, whose files end with it. Use a URL such "
+                "as gs://, or mount a volume there."
+            )
+
+
+def _warn(text: str) -> None:
+    print(f"podserve: {text}", file=sys.stderr)

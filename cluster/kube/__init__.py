@@ -1,0 +1,1 @@
+"""KubeRay manifests for TPU slices on GKE."""

@@ -1,0 +1,134 @@
+"""What a manifest is made from: the engine's settings, and where on Kubernetes they run."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...worker.errors import StartError
+from ...worker.text import decode_text
+from ..layout import make_layout
+from ..settings import Settings
+from ..tpus import SLICES, Slice, find_slice
+
+# One is restarted, or moved, while the other serves.
+MIN_INGRESS_REPLICAS = 2
+
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_DOTTED = (rf"(?=.{{,253}}$){_LABEL}(\.{_LABEL})*", "lower-case letters, digits, '-' and '.'")
+_FORMS = {
+    # KubeRay adds suffixes to the name, and the results must fit a DNS label.
+    "name": (
+        rf"(?=[a-z].{{,46}}$){_LABEL}",
+        "at most 47 lower-case letters, digits and '-', with a letter first",
+    ),
+    "namespace": (rf"(?=.{{,63}}$){_LABEL}", "at most 63 lower-case letters, digits and '-'"),
+    "secret": _DOTTED,
+    "service_account": (_DOTTED[0], f"the name of a Kubernetes service account: {_DOTTED[1]}"),
+    "cache_claim": _DOTTED,
+    "image": (r"[A-Za-z0-9][A-Za-z0-9._/:@-]*", "the name of an image, like REGISTRY/podserve:TAG"),
+    "redis_address": (
+        r"(rediss?://)?([A-Za-z0-9._-]+|\[[0-9a-fA-F:]+\]):\d{1,5}",
+        "HOST:PORT, with any password under the Secret's key redis-password",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A field is a flag of `podserve manifest`. Raises StartError for one that cannot work."""
+
+    settings: Settings
+    name: str
+    image: str
+    secret: str
+    namespace: str | None = None
+    service_account: str | None = None
+    cache_claim: str | None = None
+    redis_address: str | None = None
+    spot: bool = False
+    slices: int | None = None
+
+    def __post_init__(self) -> None:
+        for field, (pattern, form) in _FORMS.items():
+            value = getattr(self, field)
+            if value is not None and not re.fullmatch(pattern, value):
+                shown = "" if field == "redis_address" else f" {value!r:.80}"
+                raise StartError(f"--{field.replace('_', '-')}{shown}: it must be {form}.")
+        _check_settings(self.settings)
+        if self.slices is not None and self.settings.replicas != "auto":
+            raise StartError(
+                "--slices goes with --replicas auto. A number of replicas fixes the slices."
+            )
+
+    @property
+    def tpu(self) -> Slice:
+        return find_slice(self.settings.tpu or "")
+
+    @property
+    def slice_count(self) -> int:
+        if self.settings.replicas == "auto":
+            return self.slices or 1
+        return -(-self.settings.replicas // make_layout(self.settings).replicas_per_slice)
+
+    @property
+    def ingress_replicas(self) -> int:
+        return max(self.settings.ingress_replicas, MIN_INGRESS_REPLICAS)
+
+    @property
+    def cache_path(self) -> str:
+        return self.settings.download_dir or "/cache"
+
+    @cached_property
+    def engine_arguments(self) -> dict[str, Any]:
+        """The settings that were given, as they must read inside a pod."""
+        arguments = {"model": self.settings.model, "tpu": self.tpu.name}
+        arguments = arguments | self.settings.given() | arguments
+        for name in ("host", "port", "ingress_replicas"):
+            arguments.pop(name, None)
+        if template := self.settings.chat_template:
+            arguments["chat_template"] = _inlined(template)
+        return arguments
+
+
+def _check_settings(settings: Settings) -> None:
+    given = settings.model_fields_set
+    if settings.tpu is None:
+        names = ", ".join(each.name for each in SLICES)
+        raise StartError(f"A manifest needs --tpu. Choose from {names}.")
+    make_layout(settings)
+    if settings.api_key:
+        raise StartError(
+            "--api-key would put the key into the manifest. Store it under the key api-key of the "
+            "Secret that --secret names."
+        )
+    if settings.ray_address:
+        raise StartError("A manifest makes a Ray cluster of its own. Leave out --ray-address.")
+    if "host" in given and settings.host != "0.0.0.0":
+        raise StartError(f"--host {settings.host}: a pod must listen on 0.0.0.0. Leave it out.")
+    if settings.port < 1024 or settings.port in (6379, 8080, 8265, 10001, 52365):
+        raise StartError(
+            f"--port {settings.port} needs root, or is one of Ray's own. Use another, such as 8000."
+        )
+    if "ingress_replicas" in given and settings.ingress_replicas < MIN_INGRESS_REPLICAS:
+        raise StartError(
+            f"--ingress-replicas {settings.ingress_replicas} would let one pod's loss end the "
+            f"service. Use {MIN_INGRESS_REPLICAS} or more."
+        )
+    folder = settings.download_dir
+    if folder and not re.fullmatch(r"(?!/dev/)(/[\w-][\w.-]*)+/?", folder):
+        raise StartError(
+            f"--download-dir {folder!r:.80} is where the cache volume is mounted, so it must be a "
+            "plain absolute path outside /dev, such as /cache."
+        )
+
+
+def _inlined(template: str) -> str:
+    """A template file of this machine travels as text. Any other path is one in the image."""
+    try:
+        return decode_text(Path(template).expanduser().read_bytes())
+    except OSError:
+        return template
+    except ValueError as error:
+        raise StartError(f"Cannot read --chat-template {template:.200}: {error}.") from None

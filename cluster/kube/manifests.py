@@ -1,0 +1,104 @@
+"""A deployment as a KubeRay RayService or RayJob."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ...worker.errors import StartError
+from ..runtime.local_ray import DRAIN_SECONDS
+from ..settings import flag_name
+from .deployment import Deployment
+from .pods import Json, job_cluster, job_submitter, service_cluster
+from .spelling import to_yaml
+
+_JOB_RETRIES = 6
+
+
+def ray_service(deployment: Deployment) -> str:
+    serve_config = to_yaml(_serve_config(deployment))
+    digest = hashlib.sha256(serve_config.encode()).hexdigest()[:16]
+    spec = {
+        "serveConfigV2": serve_config,
+        "excludeHeadPodFromServeSvc": True,
+        # After an upgrade, the old cluster keeps its open streams for this long.
+        "rayClusterDeletionDelaySeconds": DRAIN_SECONDS,
+        "rayClusterConfig": service_cluster(deployment, digest),
+    }
+    needs = (
+        f"# The pods start once the Secret {deployment.secret} exists, with the key api-key.\n"
+        "# A gated model also needs its key hf-token.\n"
+    )
+    return needs + _resource("RayService", deployment, spec)
+
+
+def ray_job(deployment: Deployment, input_file: str, output_file: str) -> str:
+    _check_job(deployment, input_file, output_file)
+    arguments = dict(deployment.engine_arguments)
+    words = ["podserve", "batch", arguments.pop("model"), "-i", input_file, "-o", output_file]
+    spec = {
+        "entrypoint": _command([*words, *_flags(arguments)]),
+        # Each retry gets a new cluster, and resumes from the output.
+        "backoffLimit": _JOB_RETRIES,
+        "shutdownAfterJobFinishes": True,
+        "submitterPodTemplate": job_submitter(deployment),
+        "rayClusterSpec": job_cluster(deployment),
+    }
+    needs = f"# A gated model needs the Secret {deployment.secret}, with the key hf-token.\n"
+    return needs + _resource("RayJob", deployment, spec)
+
+
+def _resource(kind: str, deployment: Deployment, spec: Json) -> str:
+    names = {"name": deployment.name, "namespace": deployment.namespace}
+    metadata = {key: value for key, value in names.items() if value}
+    return to_yaml({"apiVersion": "ray.io/v1", "kind": kind, "metadata": metadata, "spec": spec})
+
+
+def _serve_config(deployment: Deployment) -> Json:
+    device = "cpu" if deployment.settings.device == "cpu" else "tpu"
+    chosen = {"device": device, "ingress_replicas": deployment.ingress_replicas}
+    ingress = {"name": "ingress", "max_replicas_per_node": 1, "ray_actor_options": {"num_cpus": 1}}
+    application = {
+        "name": "podserve",
+        "route_prefix": "/",
+        "import_path": "podserve.cluster.runtime.app:build_application",
+        "args": deployment.engine_arguments | chosen,
+        "deployments": [ingress],
+    }
+    return {
+        "proxy_location": "EveryNode",
+        "http_options": {"host": "0.0.0.0", "port": deployment.settings.port},
+        "applications": [application],
+    }
+
+
+def _check_job(deployment: Deployment, input_file: str, output_file: str) -> None:
+    if input_file == output_file:
+        raise StartError(f"The output {output_file} is the input. Name another file.")
+    if deployment.redis_address:
+        raise StartError(
+            "--redis-address is for a service. A job that loses its head is retried, and resumes."
+        )
+    for field in sorted(
+        deployment.settings.model_fields_set & {"host", "port", "ingress_replicas"}
+    ):
+        raise StartError(f"{flag_name(field)} is for a service. A job serves no HTTP.")
+
+
+def _flags(arguments: dict[str, Any]) -> Iterator[str]:
+    for field, value in arguments.items():
+        if isinstance(value, bool):
+            yield flag_name(field if value else f"no_{field}")
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            text = each if isinstance(each, str) else json.dumps(each)
+            if text.startswith("-"):
+                yield f"{flag_name(field)}={text}"
+            elif each is not None:
+                yield from (flag_name(field), text)
+
+
+def _command(words: list[str]) -> str:
+    """Kubernetes expands $(NAME) and $$ before the shell sees quotes, so each $ ends its quote."""
+    return shlex.join(words).replace("$", "$''")

@@ -1,0 +1,231 @@
+"""The pods of a Ray cluster: a head and ingress pods on on-demand CPU nodes, and the TPU hosts.
+
+Only ingress pods offer Ray any CPUs, and an ingress replica asks for one. That keeps the ingress,
+and the scheduler that it starts, off the head and off the slices.
+"""
+
+from importlib import metadata
+from typing import Any
+
+from ..runtime.local_ray import DRAIN_SECONDS, SERVE_SETTINGS
+from ..settings import API_KEY_VARIABLE
+from .deployment import Deployment
+
+Json = dict[str, Any]
+
+# The user of deploy/Dockerfile.
+_USER = 1000
+_RAY_AGENT_PORT = 52365
+# The notice that a spot node gives its pods.
+_SPOT_SECONDS = 15
+_JOB_DRAIN_SECONDS = 30
+# CPUs and GiB for each chip: about four fifths of the leanest machine type, so that the rest is
+# left to Kubernetes and its daemons.
+_SHARE_OF_HOST = {"v5e": (20, 36), "v5p": (40, 90), "v6e": (36, 136)}
+# podserve passes nothing large through Ray, which would otherwise set aside 30% of a pod.
+_RAY_START = {"object-store-memory": str(2**30)}
+_NO_CPUS = _RAY_START | {"num-cpus": "0"}
+_SPOT = "cloud.google.com/gke-spot"
+_ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"
+
+
+def service_cluster(deployment: Deployment, serve_digest: str) -> Json:
+    head = _ray_pod(deployment, "head", _resources(2, 8), DRAIN_SECONDS)
+    _keep_on_demand(head)
+    _open_to_clients(head, deployment)
+    # KubeRay changes a live cluster in place if only the Serve config differs. This makes every
+    # change a change of the cluster, which gets new workers and a new ingress together.
+    head["metadata"]["annotations"]["podserve/serve-config-digest"] = serve_digest
+    # Streams need the head while the other pods drain.
+    _container(head)["lifecycle"] = _before_stop(f"sleep {DRAIN_SECONDS}")
+
+    tpu = _tpu_group(deployment, DRAIN_SECONDS)
+    _keep_out_of_service(tpu["template"])
+    cluster = _cluster(head, [_ingress_group(deployment), tpu])
+    if deployment.redis_address:
+        cluster["gcsFaultToleranceOptions"] = {
+            "redisAddress": deployment.redis_address,
+            "redisPassword": _from_secret(deployment, "redis-password", optional=True),
+        }
+    return cluster
+
+
+def job_cluster(deployment: Deployment) -> Json:
+    """The job runs on the head and ends with it, so its scheduler may as well be there too."""
+    head = _ray_pod(deployment, "head", _resources(6, 16), _JOB_DRAIN_SECONDS)
+    _keep_on_demand(head)
+    return _cluster(head, [_tpu_group(deployment, _JOB_DRAIN_SECONDS)])
+
+
+def job_submitter(deployment: Deployment) -> Json:
+    """The pod that submits the job and follows its log. KubeRay supplies the command."""
+    pod = _pod(deployment, "submitter", _resources(1, 1))
+    pod["spec"]["restartPolicy"] = "Never"
+    _keep_on_demand(pod)
+    return pod
+
+
+def _cluster(head: Json, workers: list[Json]) -> Json:
+    return {
+        "rayVersion": metadata.version("ray"),
+        "authOptions": {"mode": "token"},
+        "headGroupSpec": {"rayStartParams": _NO_CPUS, "template": head},
+        "workerGroupSpecs": workers,
+    }
+
+
+def _group(name: str, replicas: int, hosts: int, ray_start: Json, pod: Json) -> Json:
+    return {
+        "groupName": name,
+        "replicas": replicas,
+        "minReplicas": 0,
+        "maxReplicas": replicas,
+        "numOfHosts": hosts,
+        "rayStartParams": ray_start,
+        "template": pod,
+    }
+
+
+def _ingress_group(deployment: Deployment) -> Json:
+    pod = _ray_pod(deployment, "ingress", _resources(4, 12), DRAIN_SECONDS)
+    _keep_on_demand(pod)
+    _open_to_clients(pod, deployment)
+    pod["spec"]["topologySpreadConstraints"] = [
+        {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": pod["metadata"]["labels"]},
+        }
+    ]
+    # Serve's proxy answers once it has an ingress, which is after warm-up. podserve's own /health
+    # would also take /metrics and the 503s away from clients while a replica is rebuilt.
+    _container(pod)["readinessProbe"] = _probe("/-/healthz", deployment.settings.port)
+    _container(pod)["lifecycle"] = _drain(DRAIN_SECONDS)
+    return _group("ingress", deployment.ingress_replicas, 1, _RAY_START, pod)
+
+
+def _tpu_group(deployment: Deployment, drain_seconds: int) -> Json:
+    tpu, chips = deployment.tpu, deployment.tpu.chips_per_host
+    cpus, gibibytes = _SHARE_OF_HOST[tpu.chip.name]
+    resources = _resources(cpus * chips, gibibytes * chips, {"google.com/tpu": str(chips)})
+    drain_seconds = _SPOT_SECONDS if deployment.spot else drain_seconds
+    pod = _ray_pod(deployment, "tpu", resources, drain_seconds)
+    # GKE's webhook replaces a TPU pod's affinity, so only a selector can place it.
+    selector = {
+        _ACCELERATOR: tpu.chip.gke_accelerator,
+        "cloud.google.com/gke-tpu-topology": tpu.topology,
+    }
+    taints = ["google.com/tpu"]
+    if deployment.spot:
+        selector[_SPOT] = "true"
+        taints.append(_SPOT)
+    pod["spec"]["nodeSelector"] = selector
+    pod["spec"]["tolerations"] = [
+        {"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints
+    ]
+    _container(pod)["lifecycle"] = _drain(drain_seconds)
+    return _group("tpu", deployment.slice_count, tpu.hosts, _NO_CPUS, pod)
+
+
+def _pod(deployment: Deployment, role: str, resources: Json) -> Json:
+    container = {
+        "name": role,
+        "image": deployment.image,
+        "resources": resources,
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    spec: Json = {
+        "containers": [container],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    if deployment.service_account:
+        spec["serviceAccountName"] = deployment.service_account
+    labels = {"app.kubernetes.io/instance": deployment.name, "app.kubernetes.io/component": role}
+    return {"metadata": {"labels": labels}, "spec": spec}
+
+
+def _ray_pod(deployment: Deployment, role: str, resources: Json, drain_seconds: int) -> Json:
+    pod = _pod(deployment, role, resources)
+    plain = {"HF_HOME": deployment.cache_path, "RAY_USAGE_STATS_ENABLED": "0"} | SERVE_SETTINGS
+    _container(pod)["env"] = [
+        *({"name": name, "value": value} for name, value in plain.items()),
+        {"name": "HF_TOKEN"} | _from_secret(deployment, "hf-token", optional=True),
+    ]
+    _container(pod)["volumeMounts"] = [
+        {"name": "shared-mem", "mountPath": "/dev/shm"},
+        {"name": "model-cache", "mountPath": deployment.cache_path},
+    ]
+    claim = deployment.cache_claim
+    cache = {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}
+    pod["spec"]["volumes"] = [
+        {"name": "shared-mem", "emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}},
+        {"name": "model-cache"} | cache,
+    ]
+    pod["spec"]["terminationGracePeriodSeconds"] = drain_seconds + 10
+    return pod
+
+
+def _container(pod: Json) -> Json:
+    return pod["spec"]["containers"][0]
+
+
+def _keep_on_demand(pod: Json) -> None:
+    unwanted = (_SPOT, "cloud.google.com/gke-preemptible", _ACCELERATOR)
+    term = {"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in unwanted]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    pod["spec"]["affinity"] = {"nodeAffinity": required}
+    pod["metadata"]["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+
+
+def _open_to_clients(pod: Json, deployment: Deployment) -> None:
+    """The head runs a proxy too, and KubeRay takes the Service's port from it."""
+    _container(pod)["ports"] = [{"name": "serve", "containerPort": deployment.settings.port}]
+    key = _from_secret(deployment, "api-key", optional=False)
+    _container(pod)["env"].append({"name": API_KEY_VARIABLE} | key)
+
+
+def _keep_out_of_service(pod: Json) -> None:
+    """KubeRay's Service takes every worker pod that is Ready, and its selector cannot be changed.
+
+    Its default probe would keep this pod out by failing for ever, for want of a Serve proxy.
+    Here the probe reports on Ray alone, and a gate that nobody opens keeps the pod out.
+    """
+    _container(pod)["readinessProbe"] = _probe("/api/healthz", _RAY_AGENT_PORT)
+    pod["spec"]["readinessGates"] = [{"conditionType": "podserve/takes-clients"}]
+
+
+def _probe(path: str, port: int) -> Json:
+    return {"httpGet": {"path": path, "port": port}, "periodSeconds": 2, "timeoutSeconds": 2}
+
+
+def _drain(seconds: int) -> Json:
+    """Ray moves work off a draining node, and stops the node once it is idle."""
+    return _before_stop(
+        "timeout 30 ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION "
+        f"--reason-message stopping --deadline-remaining-seconds {seconds} && "
+        f"while wget -q -T 5 -O /dev/null http://localhost:{_RAY_AGENT_PORT}/api/healthz; "
+        "do sleep 1; done"
+    )
+
+
+def _before_stop(script: str) -> Json:
+    return {"preStop": {"exec": {"command": ["bash", "-c", script]}}}
+
+
+def _resources(cpus: int, gibibytes: int, chips: Json | None = None) -> Json:
+    """No limit on CPU: throttling would stall every stream at once."""
+    limits = {"memory": f"{gibibytes}Gi"} | (chips or {})
+    return {"requests": {"cpu": str(cpus)} | limits, "limits": limits}
+
+
+def _from_secret(deployment: Deployment, key: str, optional: bool) -> Json:
+    reference = {"name": deployment.secret, "key": key, "optional": optional}
+    return {"valueFrom": {"secretKeyRef": reference}}

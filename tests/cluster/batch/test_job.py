@@ -1,0 +1,145 @@
+"""The job's loop, in front of a frontend that does what each test says."""
+
+import asyncio
+import io
+import re
+
+import pytest
+from rich.console import Console
+
+from podserve.cluster.batch import dispatch, outputs, progress
+from podserve.cluster.batch.dispatch import Dispatcher
+from podserve.cluster.batch.job import Job
+from podserve.cluster.batch.ledger import Ledger
+from podserve.cluster.batch.progress import Progress, summarize
+from podserve.cluster.batch.rows import Stamp
+from podserve.cluster.batch.source import Source
+from podserve.cluster.batch.stores import BatchError, Location
+from podserve.cluster.frontend.errors import ApiError, overloaded, unavailable
+from podserve.cluster.frontend.frontend import BACKGROUND_PRIORITY
+from tests.support.batches import Bucket, read_rows, request, write_lines
+from tests.support.scripted_scheduler import until
+
+SLOTS = 4
+TARGET = "bucket://b/out.jsonl"
+
+
+class StandIn:
+    """Raises each prompt's scripted errors in turn, and answers once `gate` lets it."""
+
+    def __init__(self, errors=None, passes=10**6):
+        self.errors = errors or {}
+        self.gate = asyncio.Semaphore(passes)
+        self.open = 0
+        self.priorities = set()
+
+    async def complete(self, url, body, request_id, *, base_priority):
+        self.priorities.add(base_priority)
+        if pending := self.errors.get(body["prompt"]):
+            raise pending.pop(0)
+        self.open += 1
+        try:
+            await self.gate.acquire()
+        finally:
+            self.open -= 1
+        return {"echo": body["prompt"], "usage": {"prompt_tokens": 1, "completion_tokens": 2}}
+
+
+class Batch:
+    def __init__(self, folder, frontend, size, background=False, terminal=False):
+        requests = [request(index, prompt=f"p{index}") for index in range(size)]
+        source = Source.survey(Location.parse(str(write_lines(folder / "in.jsonl", requests))))
+        self.ledger = Ledger(Stamp(source.digest, "0" * 64), size)
+        self.output = outputs.open_output(Location.parse(TARGET), self.ledger)
+        self.dispatcher = Dispatcher(frontend, SLOTS, background)
+        self.job = Job(source, self.ledger, self.output, self.dispatcher)
+        self.shown = io.StringIO()
+        self.console = Console(file=self.shown, force_terminal=terminal, width=120)
+
+    async def run(self):
+        with Progress(self.ledger, self.console) as shown:
+            await self.job.run(shown)
+        self.output.close()
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    Bucket.reset()
+    monkeypatch.setattr(dispatch, "_LAST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+
+
+async def test_a_lost_host_or_a_full_queue_never_becomes_an_error_row(tmp_path):
+    waits = [unavailable("no replica"), overloaded("full")] * 20
+    errors = {"p0": waits, "p1": [ApiError("Too\x1b\nlong.", code="long")], "p2": [KeyError("bug")]}
+    batch = Batch(tmp_path, StandIn(errors), 4)
+    await batch.run()
+
+    rows = {row["custom_id"]: row for row in read_rows(TARGET)}
+    assert [rows[index]["response"]["status_code"] for index in range(4)] == [200, 400, 500, 200]
+    assert not waits
+    assert rows[1]["error"] == {"code": "long", "message": "Line 2: Too\x1b\nlong.", "line": 2}
+    assert "1 long, such as Line 2: Too  long.\n" in summarize(batch.ledger, TARGET, None)
+
+
+@pytest.mark.parametrize(("background", "priority"), [(False, 0), (True, BACKGROUND_PRIORITY)])
+async def test_open_requests_follow_the_number_of_replicas(tmp_path, background, priority):
+    frontend = StandIn(passes=0)
+    batch = Batch(tmp_path, frontend, 100, background)
+    running = asyncio.create_task(batch.run())
+    for replicas in (1, 3):
+        batch.dispatcher.resize(replicas)
+        await until(lambda: frontend.open >= 2 * SLOTS * replicas)  # noqa: B023
+        assert frontend.open == 2 * SLOTS * replicas
+    batch.job.stop()
+    await running
+    assert (frontend.open, frontend.priorities) == (0, {priority})
+
+
+async def test_large_requests_are_bounded_by_their_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "_MAX_OPEN_CHARS", 200)
+    frontend = StandIn(passes=0)
+    batch = Batch(tmp_path, frontend, 10)
+    running = asyncio.create_task(batch.run())
+    assert await until(lambda: frontend.open) == 2
+    batch.job.stop()
+    await running
+
+
+async def test_a_stopped_job_stores_what_it_finished_and_the_next_does_the_rest(tmp_path):
+    first = Batch(tmp_path, StandIn(passes=7), 300)
+    running = asyncio.create_task(first.run())
+    await until(lambda: first.ledger.rows == 7)
+    first.job.stop()
+    await running
+
+    second = Batch(tmp_path, StandIn(passes=293), 300)
+    assert second.ledger.rows == 7
+    await second.run()
+    echoes = sorted(
+        (row["custom_id"], row["response"]["body"]["echo"]) for row in read_rows(TARGET)
+    )
+    assert echoes == [(index, f"p{index}") for index in range(300)]
+    assert second.ledger.completion_tokens == 600
+
+
+async def test_a_store_that_fails_ends_the_job_with_its_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(outputs, "PART_SECONDS", 0)
+    frontend = StandIn(passes=1)
+    batch = Batch(tmp_path, frontend, 20)
+    Bucket.writes_left = 0
+    with pytest.raises(BatchError, match=r"Cannot write bucket://b/out\.jsonl: .*403"):
+        await batch.run()
+    assert frontend.open == 0
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+async def test_progress_shows_rate_time_left_and_what_it_waits_for(tmp_path, terminal):
+    batch = Batch(tmp_path, StandIn(passes=3), 9, terminal=terminal)
+    batch.dispatcher.outage = "No replica is ready."
+    running = asyncio.create_task(batch.run())
+    line = r"3/9 rows, [\d.]+ rows/s, \d+ tokens/s, \d:\d\d:\d\d left, waiting: No replica"
+    await until(lambda: re.search(line, batch.shown.getvalue()))
+    batch.job.stop()
+    await running
+    assert ("\x1b" in batch.shown.getvalue()) == terminal
