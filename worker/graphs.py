@@ -8,9 +8,10 @@ from functools import partial
 
 import torch
 
-from .attention import cpu as attention
+from .attention import paged as attention
 from .attention.batch import Batch, batch_specs
 from .config import WorkerConfig
+from .images import encoder_graph
 from .loading import model_dtype, stage_weights, stored_as
 from .models import decoder
 from .sampling import adjustments, draws, logprobs
@@ -51,6 +52,7 @@ class Graphs:
         table = [("model", size) for size in token_buckets]
         if config.is_first_stage:
             table += [("embed", size) for size in token_buckets]
+            table += [("encode", size) for size in shapes.tile_buckets]
         if config.is_last_stage:
             table += [("rows", size) for size in token_buckets]
             table += [(name, size) for name in _ROW_GRAPHS for size in shapes.row_buckets]
@@ -101,6 +103,9 @@ class Graphs:
             "embed", tokens, embed, (_ints(3, tokens),), (*weights, "last_samples", *images)
         )
 
+    def _encode(self, tiles: int) -> Graph:
+        return encoder_graph(self._config, tiles)
+
     def _model(self, tokens: int) -> Graph:
         """A block of layers, from hidden states to hidden states, with one pass for each block."""
         layers = self._config.layers
@@ -113,7 +118,9 @@ class Graphs:
             def attend(
                 cache: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
             ) -> torch.Tensor:
-                out, resident[cache] = attention.attend(q, k, v, resident[cache], Batch(*batch))
+                out, resident[cache] = attention.attend(
+                    self._config, q, k, v, resident[cache], Batch(*batch)
+                )
                 return out
 
             for index in block:

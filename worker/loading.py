@@ -1,7 +1,6 @@
 """Which weights a worker holds, and reading them onto its device a tensor at a time."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
@@ -9,8 +8,12 @@ from .checkpoint import Checkpoint
 from .config import WorkerConfig
 from .device import Device
 from .errors import StartError
+from .images import encoder_weights
 from .models import decoder
 from .models.weights import Weight
+from .quantization import quantize
+from .sharding import Index
+from .sizing import kv_layout
 from .tensors import TensorSpec
 
 
@@ -22,6 +25,7 @@ def stage_weights(config: WorkerConfig) -> dict[str, Weight]:
     """The weights of this worker's stage, as the checkpoint has them."""
     spec = config.spec.decoder
     weights = decoder.embedding_weights(spec) if config.is_first_stage else {}
+    weights |= encoder_weights(config)
     for index in config.layers:
         weights |= decoder.layer_weights(spec, index)
     if config.is_last_stage:
@@ -32,22 +36,69 @@ def stage_weights(config: WorkerConfig) -> dict[str, Weight]:
 def stored_as(config: WorkerConfig, weights: dict[str, Weight]) -> dict[str, TensorSpec]:
     """The tensors that hold these weights on the device."""
     dtype = model_dtype(config)
-    return {name: TensorSpec(weight.shape, dtype, weight.axes) for name, weight in weights.items()}
+    specs: dict[str, TensorSpec] = {}
+    for name, weight in weights.items():
+        shape = (weight.shape[0] * _repeats(config, weight), *weight.shape[1:])
+        if config.quantization and weight.is_matrix:
+            specs[name] = TensorSpec(shape, torch.int8, weight.axes)
+            specs[f"{name}.scales"] = TensorSpec(shape[:1], dtype, weight.axes[:1])
+        else:
+            specs[name] = TensorSpec(shape, dtype, weight.axes)
+    return specs
 
 
 def load_weights(config: WorkerConfig, device: Device) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor of `stored_as(config, stage_weights(config))`."""
     checkpoint = Checkpoint(config.files)
     for name, weight in stage_weights(config).items():
-        source = _find(checkpoint, weight)
-        spec = stored_as(config, {name: weight})[name]
-        yield name, device.place(spec, partial(_read, checkpoint, source, spec.dtype))
+        source = _Source(config, checkpoint, weight)
+        specs = stored_as(config, {name: weight})
+        readers = (source.values, source.scales) if len(specs) > 1 else (source.read,)
+        for (stored, spec), read in zip(specs.items(), readers, strict=True):
+            yield stored, device.place(spec, read)
 
 
-def _read(
-    checkpoint: Checkpoint, source: str, dtype: torch.dtype, index: tuple[slice, ...]
-) -> torch.Tensor:
-    return checkpoint.read(source, index).to(dtype)
+class _Source:
+    """Gives parts of one weight, by their index in the tensor on the device."""
+
+    def __init__(self, config: WorkerConfig, checkpoint: Checkpoint, weight: Weight) -> None:
+        self._config, self._checkpoint = config, checkpoint
+        self._name = _find(checkpoint, weight)
+        self._repeats = _repeats(config, weight)
+        self._quantized: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def read(self, index: Index) -> torch.Tensor:
+        index = (self._rows_in_checkpoint(index[0]), *index[1:])
+        return self._checkpoint.read(self._name, index).to(model_dtype(self._config))
+
+    def values(self, index: Index) -> torch.Tensor:
+        return self._quantize(index[0])[0][:, index[1]]
+
+    def scales(self, index: Index) -> torch.Tensor:
+        return self._quantize(index[0])[1]
+
+    def _quantize(self, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whole rows, so that the scales do not depend on how the columns are shared out."""
+        if rows.start not in self._quantized:
+            matrix = self._checkpoint.read(self._name, (self._rows_in_checkpoint(rows),))
+            self._quantized[rows.start] = quantize(matrix, model_dtype(self._config))
+        return self._quantized[rows.start]
+
+    def _rows_in_checkpoint(self, rows: slice) -> slice:
+        if self._repeats == 1:
+            return rows
+        # Heads are repeated only until each chip has one, so these rows are one head.
+        size = self._config.spec.decoder.head_dim
+        head = rows.start // size // self._repeats
+        return slice(head * size, (head + 1) * size)
+
+
+def _repeats(config: WorkerConfig, weight: Weight) -> int:
+    """How often each of the weight's heads is stored: with few KV heads, chips share one."""
+    if "kv_heads" not in weight.axes:
+        return 1
+    spec, shards = config.spec.decoder, config.tensor_parallel_size
+    return kv_layout(spec, config.device, config.dtype, shards).repeats
 
 
 def _find(checkpoint: Checkpoint, weight: Weight) -> str:

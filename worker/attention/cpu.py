@@ -13,10 +13,8 @@ import torch
 from jax import Array, lax
 
 from ..config import WorkerConfig
-from ..device import call_jax
 from ..sizing import kv_layout
 from ..tensors import TensorSpec
-from .batch import Batch
 
 _QUERY_BLOCK = 64
 _KEY_BLOCK = 128
@@ -28,14 +26,6 @@ def cache_spec(config: WorkerConfig) -> TensorSpec:
     kv = kv_layout(config.spec.decoder, config.device, config.dtype, config.tensor_parallel_size)
     shape = (shapes.num_pages, shapes.page_size, kv.kv_heads, 2, kv.head_dim)
     return TensorSpec(shape, getattr(torch, config.dtype), (None, None, "kv_heads", None, None))
-
-
-def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: Batch
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Writes k and v to the cache, then attends. Gives the output, shaped like q, and the cache."""
-    out, cache = call_jax(paged_attention, q, k, v, cache, *batch)
-    return out, cache
 
 
 def paged_attention(

@@ -5,7 +5,12 @@ This is JAX, as the kernel is. The device embeds it in the model's graph.
 
 import jax
 import jax.numpy as jnp
+import torch
 from torch_xla.experimental.pallas_kernels import ragged_paged_attention_v2 as kernel
+
+from ..config import WorkerConfig
+from ..sizing import kv_layout
+from ..tensors import TensorSpec
 
 # Fits the smallest vector memory of the supported chips, v5p's 64 MiB.
 _VMEM_LIMIT_BYTES = 48 * 2**20
@@ -16,12 +21,15 @@ _BLOCK_PAGES = 16
 _BLOCK_QUERIES = 32
 
 
-def cache_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-    """K and V alternate along the head axis. `kv_heads` and `head_dim` are already padded."""
-    return (num_pages, page_size, 2 * kv_heads, head_dim)
+def cache_spec(config: WorkerConfig) -> TensorSpec:
+    """One layer's cache: [pages, page_size, heads, head_dim], where K and V heads alternate."""
+    shapes = config.shapes
+    kv = kv_layout(config.spec.decoder, config.device, config.dtype, config.tensor_parallel_size)
+    shape = (shapes.num_pages, shapes.page_size, 2 * kv.kv_heads, kv.head_dim)
+    return TensorSpec(shape, getattr(torch, config.dtype), (None, None, "kv_heads", None))
 
 
-def attend(
+def paged_attention(
     q: jax.Array,  # [tokens, heads, head_dim]
     k: jax.Array,  # [tokens, kv_heads, head_dim]
     v: jax.Array,  # [tokens, kv_heads, head_dim]

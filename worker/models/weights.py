@@ -38,6 +38,7 @@ def declare_linear(
 
 def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
     """[rows, inputs] to [rows, outputs]."""
-    y = (weights[f"{name}.weight"] @ x.T).T
+    matrix, scales = weights[f"{name}.weight"], weights.get(f"{name}.weight.scales")
+    y = (matrix @ x.T).T if scales is None else (matrix.to(x.dtype) @ x.T).T * scales
     bias = weights.get(f"{name}.bias")
     return y if bias is None else y + bias
