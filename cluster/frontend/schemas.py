@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from . import limits
 
@@ -20,6 +21,11 @@ def _false_is_absent(value: Any) -> Any:
     return None if value is False else _whole(value)
 
 
+def _refuse(_: Any) -> None:
+    raise PydanticCustomError("unsupported", "This field is not supported")
+
+
+_Unsupported = Annotated[None, BeforeValidator(_refuse, json_schema_input_type=None)]
 _Whole = BeforeValidator(_whole)
 _Count = Annotated[int, Field(ge=0, lt=2**31), _Whole]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -95,6 +101,10 @@ class Message(Body):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
+    # OpenAI's client sends these as null with every reply that goes back into a conversation.
+    audio: _Unsupported = None
+    function_call: _Unsupported = None
 
 
 class Conversation(Body):

@@ -110,7 +110,7 @@ def as_text(messages: list[dict[str, Any]], model: str) -> list[dict[str, Any]]:
 
 
 def _plain(message: Message, source: str) -> dict[str, Any]:
-    content = message.content
+    content = message.content or message.refusal or ""
     plain: dict[str, Any] = {
         "role": message.role,
         "content": content if isinstance(content, str) else [_part(part) for part in content],
