@@ -38,7 +38,8 @@ _MIN_OUTSIDE_SCHEDULER = 1024
 class Frontend:
     """Loads the tokenizer, which blocks. After that, use it on one event loop."""
 
-    def __init__(self, blueprint: "Blueprint", link: SchedulerLink) -> None:
+    def __init__(self, blueprint: "Blueprint", link: SchedulerLink, rank: int = 0) -> None:
+        """`rank` tells the ingress replicas of one deployment apart."""
         settings = blueprint.settings
         self.blueprint = blueprint
         self.link = link
@@ -53,7 +54,7 @@ class Frontend:
         size = blueprint.spec.decoder.vocab_size
         self._vocabulary = Vocabulary(blueprint.tokenizer_files.small_files(), size)
         self._prompts = PromptBuilder(blueprint, self._vocabulary)
-        self._sequences = SequenceBuilder(blueprint, self._vocabulary)
+        self._sequences = SequenceBuilder(blueprint, self._vocabulary, rank)
         self._planner = OutputPlanner(
             settings.tool_call_parser,
             settings.tool_call_parser is not None,

@@ -24,7 +24,7 @@ _COMPLETION_MAX_TOKENS = 16
 
 
 class SequenceBuilder:
-    def __init__(self, blueprint: "Blueprint", vocabulary: Vocabulary) -> None:
+    def __init__(self, blueprint: "Blueprint", vocabulary: Vocabulary, rank: int) -> None:
         self._vocabulary = vocabulary
         self._shapes = blueprint.shapes
         self._eos_tokens = blueprint.eos_tokens
@@ -32,9 +32,9 @@ class SequenceBuilder:
         given = blueprint.generation_config
         self._defaults = _NEUTRAL | {k: given[k] for k in _NEUTRAL if given.get(k) is not None}
         self._default_max_tokens: int | None = given.get("max_new_tokens")
-        # Several ingress replicas with one seed would hand out the same draws.
-        alone = blueprint.settings.ingress_replicas == 1
-        self._seeds = random.Random(blueprint.settings.seed if alone else None)
+        # Without the rank, all ingress replicas would hand out the same seeds.
+        seed = blueprint.settings.seed
+        self._seeds = random.Random(None if seed is None else f"{seed}/{rank}")
 
     def sampling(self, request: CompletionRequest | ChatRequest) -> Sampling:
         """What all of a request's sequences share. It is cheap, so it is checked first."""
