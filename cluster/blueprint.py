@@ -18,6 +18,7 @@ from ..worker.text import decode_text
 from .layout import Layout, make_layout
 from .settings import Settings
 from .shapes import Sizer
+from .values import check_sampling_default
 
 
 @dataclass(frozen=True)
@@ -106,13 +107,12 @@ def build_blueprint(settings: Settings) -> Blueprint:
             settings.tokenizer, download_dir=settings.download_dir, probe="tokenizer_config.json"
         ).surveyed()
     generation = files.read_json("generation_config.json") or {}
-    defaults = generation if settings.generation_config == "auto" else {}
     return Blueprint(
         settings=settings,
         files=files,
         tokenizer_files=tokenizer_files,
         config=config,
-        generation_config=defaults | settings.override_generation_config,
+        generation_config=_sampling_defaults(generation, settings),
         eos_tokens=_eos_tokens(generation, config, tokenizer_files, spec.decoder.vocab_size),
         spec=spec,
         layout=layout,
@@ -141,6 +141,19 @@ def _check_sizes(decoder: DecoderSpec) -> None:
             raise ValueError(f"it makes {field.name} {size!r}")
     if decoder.num_heads % decoder.num_kv_heads:
         raise ValueError(f"{decoder.num_heads} heads cannot share {decoder.num_kv_heads} KV heads")
+
+
+def _sampling_defaults(generation: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    defaults = generation if settings.generation_config == "auto" else {}
+    defaults = defaults | settings.override_generation_config
+    try:
+        for name, value in defaults.items():
+            check_sampling_default(name, value)
+    except ValueError as error:
+        raise StartError(
+            f"In generation_config.json, {error}. Set it with --override-generation-config."
+        ) from None
+    return defaults
 
 
 def _chat_template(value: str | None) -> str | None:

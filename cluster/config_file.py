@@ -1,5 +1,6 @@
 """Reads the YAML file of --config."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def read_config_file(path: str) -> dict[str, Any]:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        contents = yaml.load(decode_text(data), _Loader)
+        contents = yaml.load(_plain_spaces(decode_text(data)), _Loader)
     except OSError as error:
         raise StartError(f"Cannot read --config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -43,6 +44,12 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise StartError(f"--config {path} is not valid YAML{where}: {error.problem}.") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise StartError(f"Cannot read --config {path}: {' '.join(str(error).split())}.") from None
-    if contents is not None and not isinstance(contents, dict):
+    if not isinstance(contents, dict):
         raise StartError(f"--config {path} must hold lines such as `max-model-len: 4096`.")
-    return contents or {}
+    return contents
+
+
+def _plain_spaces(text: str) -> str:
+    """Text copied from a web page has no-break spaces in its indents and after its colons."""
+    structure = re.compile(r"^[ \xa0-]*(?:[\w-]+:[ \xa0]+)?", re.MULTILINE)
+    return structure.sub(lambda match: match[0].replace("\xa0", " "), text)

@@ -217,8 +217,9 @@ class Settings(BaseModel):
         """The keys of --api-key, or else the one in this process's environment."""
         if self.api_key:
             return [key.get_secret_value() for key in self.api_key]
-        key = os.environ.get(API_KEY_VARIABLE, "").strip()
-        return [key] if key else []
+        # Someone who only swaps vLLM's command for ours must not end up with an open server.
+        found = (os.environ.get(name, "").strip() for name in (API_KEY_VARIABLE, "VLLM_API_KEY"))
+        return [key for key in found if key][:1]
 
     def given(self) -> dict[str, Any]:
         """What was set, as JSON values that `parse_settings` reads back. Keys are left out."""

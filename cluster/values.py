@@ -9,11 +9,11 @@ from pydantic import BeforeValidator, Field, JsonValue, SecretStr
 
 _MULTIPLIERS = {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
-# The bounds of each sampling default, as the API has them for a request.
+# The sampling defaults that a server can have, and the bounds of each.
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (-1, 1 << 31),
-    "top_p": (1e-9, 1),
+    "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1e-9, 100),
     "max_new_tokens": (1, 1 << 31),
@@ -135,11 +135,17 @@ def sampling_defaults(value: Any) -> Any:
     for name, number in value.items() if isinstance(value, dict) else ():
         if name not in _SAMPLING_RANGES:
             raise ValueError(f"it may set {', '.join(_SAMPLING_RANGES)}, and not {name}")
+        check_sampling_default(name, number)
+    return value
+
+
+def check_sampling_default(name: str, number: Any) -> None:
+    """Raises ValueError if `name` is a sampling default and `number` is no value for it."""
+    if name in _SAMPLING_RANGES and number is not None:
         low, high = _SAMPLING_RANGES[name]
         kinds = (int,) if name in ("top_k", "max_new_tokens") else (int, float)
         if type(number) not in kinds or not low <= number <= high:
             raise ValueError(f"{name} must be a number from {low} to {high}")
-    return value
 
 
 @BeforeValidator
@@ -153,10 +159,10 @@ def media_limits(value: Any) -> Any:
     limits = {}
     for kind, limit in value.items():
         count = limit["count"] if isinstance(limit, dict) and set(limit) == {"count"} else limit
-        if type(count) is not int or count < 0:
+        if not re.fullmatch(r"[0-9]{1,9}", str(count)):
             raise ValueError(f"the limit for {kind} must be a count, 0 or more")
         if kind == "image":
-            limits[kind] = count
-        elif count:
+            limits[kind] = int(count)
+        elif int(count):
             raise ValueError(f"podserve takes images only, so the limit for {kind} must be 0")
     return limits

@@ -35,7 +35,7 @@ served-model-name: [llama, default]
 
 | Environment variable | Use |
 |---|---|
-| `PODSERVE_API_KEY` | The key, when there is no `--api-key`. It stays out of the process list. |
+| `PODSERVE_API_KEY` | The key, when there is no `--api-key`. `VLLM_API_KEY` comes after it. |
 | `HF_TOKEN` | Opens gated and private models on the hub. |
 | `HF_HUB_OFFLINE=1` | Starts from the cache, as podserve also does when the hub is down. |
 | `RAY_ADDRESS` | The Ray cluster to join, when there is no `--ray-address`. |

@@ -91,6 +91,7 @@ def test_a_chat_template_is_text_or_a_file_however_saved(build, tmp_path):
         ({"config.json": CONFIG | {"num_key_value_heads": 3}}, {}, "KV heads"),
         ({"config.json": CONFIG | {"vocab_size": -1}}, {}, "vocab_size"),
         ({"generation_config.json": {"eos_token_id": "</s>"}}, {}, "eos_token_id"),
+        ({"generation_config.json": {"temperature": "0.6"}}, {}, "temperature must be a number"),
     ],
 )
 def test_what_cannot_start_is_refused_in_one_line(build, files, settings, message):

@@ -11,7 +11,7 @@ import pytest
 from podserve.cluster.cli.flags import engine_flags
 from podserve.cluster.cli.main import main
 from podserve.cluster.cli.reference import reference_page
-from podserve.cluster.settings import DEFAULT_MODEL, Settings, parse_settings
+from podserve.cluster.settings import Settings, parse_settings
 from podserve.cluster.vllm_flags import REFUSED
 
 ROOT = Path(__file__).parents[3]
@@ -133,6 +133,9 @@ def test_flags_of_vllm_that_are_not_honoured_are_refused_with_a_reason(run):
 
 
 def test_keys_stay_out_of_reprs_dumps_and_messages(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    monkeypatch.setenv("PODSERVE_API_KEY", "")
+    assert run("").api_keys == ["sesame"]
     monkeypatch.setenv("PODSERVE_API_KEY", "sesame0\n")
     assert run("").api_keys == ["sesame0"]
     settings = run("--api-key sesame1 sesame2")
@@ -191,6 +194,7 @@ def test_the_command_line_wins_over_a_config_file(run, tmp_path, encoding):
         ("max-num-seqs: 1\nmax_num_seqs: 2", "set twice"),
         ("port: 1\n\tseed: 2", "line 2"),
         ("- port", "must hold lines"),
+        ("", "must hold lines"),
         ("prot: 1", "--port?"),
         ("max-num-seqs: yes", "must be a number"),
         ("swap-space: 4", "does not take --swap-space"),
@@ -202,9 +206,11 @@ def test_a_bad_config_file_names_the_cause(run, tmp_path, text, part):
     assert part in run(f"--config {tmp_path / 'config.yaml'}")
 
 
-def test_an_empty_config_file_sets_nothing(run, tmp_path):
-    (tmp_path / "config.yaml").write_text("# port: 1\n")
-    assert run(f"--config {tmp_path / 'config.yaml'}").model == DEFAULT_MODEL
+def test_a_config_file_copied_from_a_web_page_reads_the_same(run, tmp_path):
+    (tmp_path / "clean.yaml").write_text(CONFIG, "utf-8")
+    (tmp_path / "pasted.yaml").write_text(CONFIG.replace(" ", "\xa0"), "utf-8")
+    pasted = run(f"--config {tmp_path / 'pasted.yaml'}")
+    assert pasted.given() == run(f"--config {tmp_path / 'clean.yaml'}").given()
 
 
 def test_the_reference_page_is_current():
