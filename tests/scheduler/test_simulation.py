@@ -1,0 +1,113 @@
+"""Random traffic and faults. The stand-in workers assert budgets, shapes and page ownership."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from tests.support.simulation import Simulation
+from tests.support.standin_model import make_shapes
+from tests.support.traffic import submit_random
+
+
+def random_deployment(seed: int, replicas: int) -> Simulation:
+    random = Random(seed)
+    context, page_size = random.choice([48, 100, 129]), random.choice([1, 3, 4, 16])
+    one_request = -(-context // page_size)
+    shapes = make_shapes(
+        budget=random.choice([5, 16, 48, 93, 317]),
+        gap=random.choice([0, 0, 50]),
+        seqs=random.choice([1, 3, 8, 21]),
+        context=context,
+        page_size=page_size,
+        pages=round(one_request * random.choice([1, 1.5, 3, 20])),
+        cached_tiles=random.choice([0, 0, 1, 3, 9]),
+    )
+    return Simulation(
+        shapes,
+        replicas=replicas,
+        ingresses=random.choice([1, 3]),
+        seed=seed,
+        pace=random.choice([0.6, 1.0]),
+        num_stages=random.choice([1, 1, 1, 2, 3]),
+        hosts_per_stage=random.choice([1, 1, 2]),
+        async_scheduling=random.random() < 0.8,
+        pixel_budget_tiles=random.choice([1, 4, 64]),
+        step_overhead=random.choice([12, 128]),
+    )
+
+
+def come_and_go(simulation: Simulation, arrivals: float) -> None:
+    random = simulation.random
+    for _ in range(int(arrivals + random.random())):
+        submit_random(simulation)
+    if simulation.open and random.random() < arrivals / 4:
+        simulation.cancel(random.choice(list(simulation.open.values())))
+    if random.random() < 0.003:
+        simulation.kill_ingress(random.randrange(len(simulation.ingresses)))
+
+
+def disturb(simulation: Simulation, rate: float) -> None:
+    random, scheduler = simulation.random, simulation.scheduler
+    if not simulation.hosts or random.random() >= rate:
+        return
+    id = random.choice(list(simulation.hosts))
+    hosts, replica = simulation.hosts[id], scheduler.replicas[id]
+    kinds = {"kill": 8, "lost node": 3, "hang": 4, "cut": 4, "drain": 3, "scheduler": 1}
+    [kind] = random.choices(list(kinds), list(kinds.values()))
+    simulation.events[kind] += 1
+    match kind:
+        case "kill":
+            simulation.kill(id)
+        case "lost node":
+            simulation.kill(id)
+            scheduler.report_lost_node(id, hosts.epoch)
+        case "hang":
+            hosts.hung = True
+        case "cut":
+            hosts.cut_off = True
+        case "drain":
+            scheduler.set_draining(replica, not replica.draining, simulation.now)
+        case "scheduler":
+            simulation.restart_scheduler()
+
+
+def run(seed: int, replicas: int, ticks: int, arrivals: float, faults: float) -> Counter:
+    simulation = random_deployment(seed, replicas)
+    for _ in range(ticks):
+        come_and_go(simulation, arrivals)
+        disturb(simulation, faults)
+        simulation.advance()
+    simulation.finish()
+    finishes = [client.finish for client in simulation.clients]
+    return simulation.events + Counter(
+        sequences=len(finishes),
+        preemptions=sum(finish.preemptions for finish in finishes),
+        failovers=sum(finish.failovers for finish in finishes),
+        cached_tokens=sum(finish.cached_tokens for finish in finishes),
+        images=len(simulation.orders),
+    )
+
+
+def test_every_request_ends_exactly_under_random_arrivals_aborts_and_pools():
+    seen = sum((run(seed, 1, 120, 0.25, 0) for seed in range(40)), Counter())
+    assert min(seen[name] for name in ("preemptions", "cached_tokens", "images")) > 20
+
+
+def test_few_replicas_lose_nothing_to_faults():
+    seen = sum((run(seed, 1 + seed % 3, 200, 0.15, 0.02) for seed in range(100, 125)), Counter())
+    assert seen["failovers"] > 50
+
+
+def test_64_replicas_lose_nothing_to_faults():
+    seen = sum((run(seed, 64, 200, 1.5, 0.25) for seed in (200, 201)), Counter())
+    for name in ("kill", "hang", "cut", "drain", "scheduler", "late results", "failovers"):
+        assert seen[name], name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(1000, 1040))
+def test_64_replicas_lose_nothing_for_long(seed):
+    assert run(seed, 64, 1500, 2, 0.15)["failovers"]
+    for small in range(seed * 100, seed * 100 + 25):
+        run(small, 1 + small % 3, 300, 0.2, 0.015)

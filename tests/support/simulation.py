@@ -1,0 +1,249 @@
+"""The real scheduler among stand-in workers, ingresses and a supervisor, in simulated time."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import count
+from random import Random
+
+from podserve.protos.sampling_pb2 import Sampling
+from podserve.protos.scheduler_pb2 import Cancel, Finish, FromIngress, Request, ToIngress
+from podserve.protos.shapes_pb2 import Shapes
+from podserve.scheduler.config import SchedulerConfig
+from podserve.scheduler.scheduler import Scheduler
+from tests.support.simulated_hosts import SimulatedHosts
+from tests.support.standin_model import BROKEN_GRAMMAR, expected_answer
+
+TICK = 0.02
+_TICKS_A_HEARTBEAT = 10
+
+
+@dataclass(eq=False)
+class Client:
+    """One sequence as its ingress sees it."""
+
+    request: Request
+    ingress: int
+    tokens: list[int] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    prompt_ranks: list[int] = field(default_factory=list)
+    finish: Finish | None = None
+    finished_at: float = 0.0
+    cancelled: bool = False
+
+    def resumption(self) -> Request:
+        request = Request(output=self.tokens, score_from=1 + len(self.prompt_ranks), resumed=True)
+        request.MergeFrom(self.request)
+        return request
+
+
+class Simulation:
+    """With a `pace` below 1, messages and steps take random times."""
+
+    def __init__(
+        self, shapes: Shapes, replicas=1, ingresses=1, seed=0, pace=1.0, rebuild=1.0, **config
+    ) -> None:
+        self.config = SchedulerConfig(shapes, **{"step_timeout": 2.0, **config})
+        self.random, self.pace, self.rebuild_seconds = Random(seed), pace, rebuild
+        self.now = 0.0
+        self.clients: list[Client] = []
+        self.open: dict[int, Client] = {}
+        self.hosts: dict[int, SimulatedHosts] = {}
+        # (replica, step) as they were sent, and (replica, reason) as they failed.
+        self.steps: list = []
+        self.failures: list[tuple[int, str]] = []
+        self.orders: list = []
+        self.events: Counter[str] = Counter()
+        self.is_poison = lambda slot: False
+        self.delivers_pixels = True
+        self._undelivered: list = []
+        self._rebuilds: dict[int, float] = {}
+        self._late: list = []
+        self._ids, self._epochs, self._ticks = count(1), count(1), count()
+        self._num_ingresses = ingresses
+        self.restart_scheduler()
+        for replica in range(replicas):
+            self.build(replica)
+        self.run_until(lambda: all(r.usable for r in self.scheduler.replicas.values()))
+
+    def submit(self, prompt, max_tokens=8, ingress=0, n=1, sampling=None, **fields) -> Client:
+        """Returns the first of its `n` choices."""
+        message = FromIngress()
+        requests = message.submissions.add().requests
+        for choice in range(n):
+            request = requests.add(
+                id=next(self._ids),
+                prompt=prompt,
+                max_tokens=max_tokens,
+                sampling=Sampling(choice=choice, **(sampling or {})),
+                **fields,
+            )
+            self.clients.append(Client(request, ingress))
+            self.open[request.id] = self.clients[-1]
+        self.scheduler.hear_ingress(self.ingresses[ingress], message, self.now)
+        return self.clients[-n]
+
+    def cancel(self, client: Client) -> None:
+        client.cancelled = True
+        message = FromIngress(cancels=[Cancel(id=client.request.id)])
+        self.scheduler.hear_ingress(self.ingresses[client.ingress], message, self.now)
+
+    def kill_ingress(self, index: int) -> None:
+        self.scheduler.close_ingress(self.ingresses[index], self.now)
+        self.ingresses[index] = self.scheduler.open_ingress()
+        for client in [client for client in self.open.values() if client.ingress == index]:
+            client.cancelled = True
+            self._finish(Finish(id=client.request.id, reason=Finish.CANCELLED))
+
+    def build(self, id: int) -> None:
+        self.hosts[id] = SimulatedHosts(self.config, next(self._epochs))
+        self._connect(id)
+
+    def kill(self, id: int) -> None:
+        self.scheduler.fail_replica(self.scheduler.replicas[id], "killed", self.now)
+        self._poll()
+
+    def restart_scheduler(self) -> None:
+        config = replace(self.config, first_ticket=1 + self.random.getrandbits(62))
+        self.scheduler = Scheduler(config)
+        self.ingresses = [self.scheduler.open_ingress() for _ in range(self._num_ingresses)]
+        self._late.clear()
+        for id in self.hosts:
+            self._connect(id)
+        for client in list(self.open.values()):
+            if client.cancelled:
+                self._finish(Finish(id=client.request.id, reason=Finish.CANCELLED))
+            else:
+                message = FromIngress(submissions=[{"requests": [client.resumption()]}])
+                self.scheduler.hear_ingress(self.ingresses[client.ingress], message, self.now)
+
+    def advance(self) -> None:
+        self.now += TICK
+        beat = next(self._ticks) % _TICKS_A_HEARTBEAT == 0
+        self._poll()
+        for id, hosts in list(self.hosts.items()):
+            hosts.advance(self.random, self.pace, self.is_poison)
+            if beat:
+                hosts.beat()
+            if hosts.crashed:
+                self.kill(id)
+            elif not hosts.cut_off:
+                self._hear(self.scheduler.replicas[id], hosts)
+        self._deliver_pixels()
+        self._deliver_late_results()
+        if beat:
+            self.scheduler.tick(self.now)
+        self._poll()
+        for id in [id for id, due in self._rebuilds.items() if due <= self.now]:
+            del self._rebuilds[id]
+            self.build(id)
+
+    def run_for(self, seconds: float) -> None:
+        for _ in range(round(seconds / TICK)):
+            self.advance()
+
+    def run_until(self, condition, seconds=600.0) -> None:
+        deadline = self.now + seconds
+        while not condition():
+            assert self.now < deadline, f"stuck with {len(self.open)} open sequences"
+            self.advance()
+
+    def finish(self, *excused: Client) -> None:
+        """Runs to the end. All but the excused must have their exact answer, and nothing leaks."""
+        self.run_until(lambda: not self.open)
+        replicas = self.scheduler.replicas.values()
+        self.run_until(lambda: not self._undelivered or not self.delivers_pixels)
+        self.run_for(10 * TICK)
+        self.run_until(lambda: not any(r.flights or not r.ready_at for r in replicas))
+        for client in self.clients:
+            if client not in excused:
+                self._check_answer(client)
+        assert self.scheduler.num_waiting == 0
+        for replica in replicas:
+            pool = replica.pool
+            assert pool.available == pool.capacity
+            assert sorted(pool.take(pool.capacity)) == list(range(1, pool.capacity + 1))
+            assert not replica.seats and not replica.tiles.has_work()
+            assert not any(worker.model.slots for worker in self.hosts[replica.id].workers)
+
+    def _check_answer(self, client: Client) -> None:
+        answer = expected_answer(client.request, self.config.shapes.tokens_per_tile)
+        got = (client.tokens, client.ranks, client.prompt_ranks)
+        wanted = (answer.tokens, answer.ranks, answer.prompt_ranks)
+        if client.cancelled and client.finish.reason == Finish.CANCELLED:
+            assert all(part == whole[: len(part)] for part, whole in zip(got, wanted, strict=True))
+        elif client.request.sampling.grammar == BROKEN_GRAMMAR and client.request.max_tokens:
+            assert (client.finish.reason, client.tokens) == (Finish.REJECTED, [])
+        else:
+            assert client.finish.reason == (Finish.STOP if answer.stopped else Finish.LENGTH)
+            assert got == wanted
+
+    def _connect(self, id: int) -> None:
+        hosts = self.hosts[id]
+        addresses = [f"{id}/{hosts.epoch}/{rank}" for rank in range(len(hosts.workers))]
+        self.scheduler.add_replica(id, hosts.epoch, addresses)
+        hosts.greet()
+
+    def _hear(self, replica, hosts: SimulatedHosts) -> None:
+        for rank, worker in enumerate(hosts.workers):
+            while worker.outbox and self.random.random() < self.pace:
+                self.scheduler.hear_worker(replica, rank, worker.outbox.popleft(), self.now)
+
+    def _poll(self) -> None:
+        output = self.scheduler.poll(self.now)
+        for replica, rank, message in output.steps:
+            workers = self.hosts[replica.id].workers
+            # What this scheduler still awaits says nothing about the steps of the one before.
+            returned = replica.flights[0].number - 1 if rank is None else message.step.number
+            for worker in workers if rank is None else [workers[rank]]:
+                worker.wire.append((message.step, returned))
+            self.events["missed steps"] += rank is not None
+            self.steps.append((replica.id, message.step))
+        for message in output.replies.values():
+            self._read(message)
+        for replica, reason in output.failures:
+            self.failures.append((replica.id, reason))
+            self._late.append((replica, self.hosts.pop(replica.id)))
+            self._rebuilds[replica.id] = self.now + self.rebuild_seconds
+
+    def _read(self, message: ToIngress) -> None:
+        for chunk in message.prompt_scores:
+            ranks = self.open[chunk.id].prompt_ranks
+            assert chunk.first_position == len(ranks) + 1
+            ranks += [score.rank for score in chunk.scores]
+        for id, token in zip(message.ids, message.tokens, strict=True):
+            self.open[id].tokens.append(token)
+        for row, score in zip(message.scored_rows, message.scores, strict=True):
+            self.open[message.ids[row]].ranks.append(score.rank)
+        for finish in message.finishes:
+            self._finish(finish)
+        for order in message.pixel_orders:
+            self.orders.append(order)
+            self._undelivered += [(order, address) for address in order.addresses]
+
+    def _finish(self, finish: Finish) -> None:
+        client = self.open.pop(finish.id)
+        client.finish, client.finished_at = finish, self.now
+
+    def _deliver_pixels(self) -> None:
+        if not self.delivers_pixels:
+            return
+        pending, self._undelivered = self._undelivered, []
+        for order, address in pending:
+            id, epoch, rank = map(int, address.split("/"))
+            # An ingress forgets the pixels with the sequence, but a call may be under way.
+            if self.random.random() >= self.pace / 2:
+                self._undelivered.append((order, address))
+            elif order.id in self.open or self.random.random() < 0.3:
+                hosts = self.hosts.get(id)
+                if hosts is not None and hosts.epoch == epoch:
+                    hosts.put_pixels(rank, order.ticket, order.digest)
+
+    def _deliver_late_results(self) -> None:
+        """Workers that were given up wake, and answer the steps that they had."""
+        if self._late and self.random.random() < 0.05:
+            replica, hosts = self._late.pop()
+            hosts.hung = hosts.compiling = False
+            hosts.advance(self.random, 1.0, self.is_poison)
+            for worker in hosts.workers:
+                self.events["late results"] += sum(m.HasField("result") for m in worker.outbox)
+            self._hear(replica, hosts)
