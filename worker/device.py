@@ -82,15 +82,18 @@ class Device:
         donated = arguments[len(graph.reads) : len(graph.reads) + len(graph.updates)]
         outputs = _trace(self._config, graph, arguments)
         # The program's parameters are the arguments that it uses, in an order of its own, and
-        # the constants that tracing moved to the device.
-        positions = {xla._xla_get_tensor_id(tensor): i for i, tensor in enumerate(arguments)}
+        # the constants that tracing moved to the device. They are told apart by their buffers,
+        # since under SPMD each trace gives the tensors new ids.
+        xla._xla_wait_device_ops([])
+        positions = {handle: i for i, handle in enumerate(xla._get_tensors_handle(arguments))}
+        _, parameters = xla._get_tensors_xla_device_data_node(outputs)
         constants: list[torch.Tensor] = []
         order: list[int] = []
-        for tensor_id, value in zip(*xla._get_tensors_xla_device_data_node(outputs), strict=True):
-            if tensor_id not in positions:
-                positions[tensor_id] = len(arguments) + len(constants)
+        for handle, value in zip(xla._get_tensors_handle(parameters), parameters, strict=True):
+            if handle not in positions:
+                positions[handle] = len(arguments) + len(constants)
                 constants.append(value)
-            order.append(positions[tensor_id])
+            order.append(positions[handle])
 
         for tensor in donated:
             xla._set_buffer_donation(tensor, True)
