@@ -94,7 +94,7 @@ class LLM:
     def __init__(self, engine: AbstractContextManager[Engine], *, background: bool) -> None:
         with ExitStack() as stack:
             running = stack.enter_context(engine)
-            # A loop on a thread of its own also works under a caller that has one, as a notebook does.
+            # On a thread of its own, so that the caller may have a loop too, as a notebook does.
             self._portal = stack.enter_context(start_blocking_portal())
             dispatching = open_dispatcher(running.blueprint, running.link(), background)
             self._dispatcher = stack.enter_context(

@@ -19,9 +19,9 @@ _RAY_AGENT_PORT = 52365
 # The notice that a spot node gives its pods.
 _SPOT_SECONDS = 15
 _JOB_DRAIN_SECONDS = 30
-# CPUs and GiB for each chip: about four fifths of the leanest machine type, so that the rest is
-# left to Kubernetes and its daemons.
-_SHARE_OF_HOST = {"v5e": (20, 36), "v5p": (40, 90), "v6e": (36, 136)}
+# CPUs and GiB for each chip. They fit the leanest machine type of each generation, with room left
+# for Kubernetes and its daemons.
+_SHARE_OF_HOST = {"v5e": (20, 36), "v5p": (40, 90), "v6e": (20, 136)}
 # podserve passes nothing large through Ray, which would otherwise set aside 30% of a pod.
 _RAY_START = {"object-store-memory": str(2**30)}
 _NO_CPUS = _RAY_START | {"num-cpus": "0"}

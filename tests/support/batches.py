@@ -28,7 +28,7 @@ def read_rows(location) -> list[dict]:
 
 
 class Bucket(MemoryFileSystem):
-    """Whole objects only. After `writes_left` changes, each one fails, as if the writer had died."""
+    """Whole objects only. After `writes_left` changes, all fail, as if the writer had died."""
 
     protocol = ("bucket",)
     store: dict = {}  # noqa: RUF012 - fsspec shares it between instances

@@ -1,0 +1,54 @@
+import json
+import re
+import shlex
+import tomllib
+
+import pytest
+import yaml
+
+from podserve.cluster.scheduling.metrics import METRICS
+from tests.support.kuberay import groups_of, manifest, manifest_text
+from tests.support.server import ROOT
+
+DEPLOY = ROOT / "deploy"
+MONITORING = DEPLOY / "monitoring"
+
+
+@pytest.mark.parametrize("name", ["rayservice.yaml", "rayjob.yaml"])
+def test_an_example_is_what_the_command_in_its_first_line_prints(name):
+    heading, _, rest = (DEPLOY / "examples" / name).read_text().partition("\n")
+    assert rest == manifest_text(*shlex.split(heading.partition("podserve manifest")[2]))
+
+
+def test_every_metric_that_the_dashboard_and_the_alerts_name_exists():
+    exported = {each.name + "_bucket" * (each.kind == "histogram") for each in METRICS}
+    dashboard = json.loads((MONITORING / "dashboard.json").read_text())
+    (alerts,) = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries += [rule["expr"] for rule in alerts["rules"]]
+    queries.append(dashboard["templating"]["list"][1]["query"])
+    for query in queries:
+        named = set(re.findall(r"\w+:\w+", query))
+        assert named and named <= exported, query
+
+
+def test_prometheus_scrapes_the_service_once():
+    config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
+    service = yaml.safe_load((DEPLOY / "examples/rayservice.yaml").read_text())
+    port = yaml.safe_load(service["spec"]["serveConfigV2"])["http_options"]["port"]
+    (job,) = config["scrape_configs"]
+    target = f"{service['metadata']['name']}-serve-svc.default.svc:{port}"
+    assert job["static_configs"] == [{"targets": [target]}]
+
+
+def test_the_image_has_the_pods_user_and_every_source_folder():
+    dockerfile = (DEPLOY / "Dockerfile").read_text()
+    pod = groups_of(manifest("m", "--tpu", "v6e-8"))["tpu"]["template"]["spec"]
+    assert f"\nUSER {pod['securityContext']['runAsUser']}\n" in dockerfile
+    copied = {
+        name for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.M) for name in line.split()
+    }
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needed = {*project["tool"]["setuptools"]["package-dir"].values(), project["project"]["readme"]}
+    assert needed <= copied
+    assert all((ROOT / name).exists() for name in copied)
