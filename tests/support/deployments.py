@@ -1,0 +1,88 @@
+"""Production models as config.json alone, and their graphs compiled once for all tests."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from podserve.cluster.blueprint import Blueprint, build_blueprint
+from podserve.cluster.plan.compiler import CompiledGraph, compile_graphs
+from podserve.cluster.settings import parse_settings
+
+
+def _decoder(model_type, layers, hidden, mlp, heads, kv_heads, vocabulary, context, **rest):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        **rest,
+    }
+
+
+_LLAMA3 = {
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+_CONFIGS = {
+    "smollm-135m": _decoder("llama", 30, 576, 1536, 9, 3, 49152, 8192, tie_word_embeddings=True),
+    "qwen-1.5b": _decoder("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, tie_word_embeddings=True),
+    "llama-8b": _decoder("llama", 32, 4096, 14336, 32, 8, 128256, 131072, **_LLAMA3),
+    "llama-70b": _decoder("llama", 80, 8192, 28672, 64, 8, 128256, 131072, **_LLAMA3),
+    "llava-7b": {
+        "model_type": "llava",
+        "image_token_index": 32000,
+        "vision_feature_layer": -2,
+        "vision_feature_select_strategy": "default",
+        "text_config": _decoder("llama", 32, 4096, 11008, 32, 32, 32064, 4096),
+        "vision_config": {
+            "model_type": "clip_vision_model",
+            "num_hidden_layers": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_attention_heads": 16,
+            "image_size": 336,
+            "patch_size": 14,
+        },
+    },
+}
+
+
+@cache
+def production_model(name: str) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="podserve-test-")) / name
+    atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(_CONFIGS[name]))
+    return folder
+
+
+def deployment(model: str, tpu: str, **settings) -> Blueprint:
+    given = {"model": str(production_model(model)), "tpu": tpu, "max_model_len": 4096}
+    return build_blueprint(parse_settings(given | settings))
+
+
+@cache
+def compiled(
+    model: str, tpu: str, only: tuple[str, ...] | None = None, **settings
+) -> tuple[Blueprint, list[CompiledGraph]]:
+    """The graphs that `only` names, or else the largest of each name."""
+    blueprint = deployment(model, tpu, **settings)
+    chips = blueprint.layout.tpu
+    config = blueprint.worker_config(0)
+    graphs = compile_graphs(config, chips.chip.name, chips.topology, quick=not only, only=only)
+    return blueprint, list(graphs)
