@@ -4,12 +4,11 @@ import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from ...worker.errors import StartError
 from .errors import ApiError
+from .tokenizer_classes import load_tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -29,7 +28,7 @@ class Vocabulary:
 
     def __init__(self, folder: Path, size: int) -> None:
         self.size = size
-        self.tokenizer = _load(folder)
+        self.tokenizer = load_tokenizer(folder)
         self._backend: Tokenizer = self.tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -79,19 +78,3 @@ class Vocabulary:
 
 def spelled_as_id(token: int) -> str:
     return f"token_id:{token}"
-
-
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise StartError(
-            f"The tokenizer in {folder} cannot be loaded ({error}). Name another with --tokenizer."
-        ) from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise StartError(
-            f"The tokenizer in {folder} has no tokenizer.json. Name one that has with --tokenizer."
-        )
-    return tokenizer

@@ -1,0 +1,46 @@
+"""The short way to a tokenizer, against AutoTokenizer."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoTokenizer
+
+from podserve.cluster.frontend.tokenizer_classes import KNOWN_CLASSES, load_tokenizer
+from podserve.worker.errors import StartError
+from tests.support.models import SMOLLM, tiny_model
+
+
+@pytest.mark.parametrize(("model_type", "declared"), [*KNOWN_CLASSES, ("llama", "LlamaTokenizer")])
+def test_the_class_is_autotokenizers_choice(tmp_path, model_type, declared):
+    shutil.copy(tiny_model() / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert type(ours) is type(theirs)
+    assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
+
+
+def test_a_broken_tokenizer_ends_the_start(tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "tokenizer.json").write_text("{")
+    with pytest.raises(StartError, match="--tokenizer"):
+        load_tokenizer(folder)
+
+
+def test_the_ingress_of_a_text_model_imports_neither_torch_nor_ray():
+    script = f"""
+import sys
+from podserve.cluster.api.app import build_app
+from podserve.cluster.blueprint import build_blueprint
+from podserve.cluster.frontend.frontend import Frontend
+from podserve.cluster.frontend.link import SchedulerLink
+from podserve.cluster.settings import parse_settings
+
+blueprint = build_blueprint(parse_settings(dict(model={SMOLLM!r})))
+build_app(Frontend(blueprint, SchedulerLink(blueprint.hello(""), None)))
+print(sorted(set(sys.modules) & set(["torch", "ray", "jax"])))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
