@@ -243,6 +243,8 @@ def _use_spmd(torch_xla: Any) -> None:
 
 
 def _import_torch_xla() -> Any:
+    # Errors only. XLA warns at every sharded compile that its partitioner has a successor.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         import torch_xla
     except ImportError as error:

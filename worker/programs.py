@@ -12,6 +12,7 @@ from .config import WorkerConfig
 from .device import Device, Replay
 from .graphs import Graphs
 from .loading import load_weights
+from .selfcheck import check_device, check_placement
 from .tensors import Graph, Tensors
 
 # (what is being done, how many are done, how many there are)
@@ -44,6 +45,10 @@ class Programs:
         self._expected_compilations = 0
 
     def load(self, progress: Progress) -> None:
+        # One CPU device has no collective and no kernel to distrust, and should start quickly.
+        if self._config.device == "tpu" or self.device.shards > 1:
+            progress("checking the device", 0, 1)
+            check_device(self._config, self.device)
         total = len(self._graphs.weights())
         progress("loading weights", 0, total)
         for name, tensor in load_weights(self._config, self.device):
@@ -60,6 +65,7 @@ class Programs:
             progress(f"compiling {graph.label}", done, len(table))
             inputs = [self.device.zeros(spec) for spec in graph.inputs]
             self._run_pass(self._compile(graph, inputs), 0, inputs)
+        check_placement(self.device, self.resident, self._graphs.weights() | self._graphs.state())
         progress("compiled", len(table), len(table))
         self._compilations_when_warm = self.device.compilations()
 

@@ -75,22 +75,24 @@ def compile_graphs(
     """
     if importlib.util.find_spec("libtpu") is None:
         raise StartError("The TPU compiler is in libtpu. Install it: pip install 'podserve[tpu]'.")
-    with tempfile.TemporaryDirectory(prefix="podserve-plan-") as folder:
-        with open(os.path.join(folder, "log"), "w+", errors="replace") as log:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.compiler_process"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | compiler_environment(generation) | {"TPU_LOG_DIR": folder},
+    with (
+        tempfile.TemporaryDirectory(prefix="podserve-plan-") as folder,
+        open(os.path.join(folder, "log"), "w+", errors="replace") as log,
+    ):
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.compiler_process"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=os.environ | compiler_environment(generation) | {"TPU_LOG_DIR": folder},
+        )
+        yield from _results(child, Order(config, generation, topology, quick, only))
+        if child.returncode:
+            log.seek(0)
+            raise StartError(
+                f"The TPU compiler's process ended with code {child.returncode}. Its log ends: "
+                f"{' '.join(log.read()[-1500:].split()) or '(empty; memory may be short)'}"
             )
-            yield from _results(child, Order(config, generation, topology, quick, only))
-            if child.returncode:
-                log.seek(0)
-                raise StartError(
-                    f"The TPU compiler's process ended with code {child.returncode}. Its last "
-                    f"words: {' '.join(log.read()[-1500:].split()) or 'none; memory may be short'}"
-                )
 
 
 def compiler_environment(generation: str) -> dict[str, str]:
