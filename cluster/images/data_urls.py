@@ -6,7 +6,6 @@ from urllib.parse import unquote_to_bytes
 from . import limits
 from .errors import ImageError
 
-
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n"
 # Decoding holds the GIL, so it goes in pieces between which the event loop can run.

@@ -15,8 +15,6 @@ _log = logging.getLogger(__name__)
 
 # Small enough that copying one does not hold up the event loop.
 _PART_BYTES = 1 << 20
-# Bounds the tiles in memory that no budget counts.
-_DELIVERIES_AT_ONCE = 8
 _CALL_SECONDS = 30.0
 # The pause before each try. A worker that stays out of reach is the scheduler's to replace,
 # and it then sends a new order.
@@ -24,28 +22,31 @@ _PAUSES = (0.0, 0.1, 0.5, 2.0, 5.0, 10.0, 30.0)
 
 
 class PixelSender:
+    """The scheduler bounds the open orders of each replica, and so the tiles on their way."""
+
     def __init__(self, hello: Hello) -> None:
         self._hello = hello
-        self._turns = asyncio.Semaphore(_DELIVERIES_AT_ONCE)
-        self._tasks: set[asyncio.Task[None]] = set()
+        # By sequence and digest.
+        self._tasks: dict[tuple[int, bytes], asyncio.Task[None]] = {}
 
     def deliver(self, order: scheduler_pb2.PixelOrder, prompt: ImagePrompt) -> None:
-        """Starts the delivery, which goes on until it is done or `prompt` is released."""
-        task = asyncio.create_task(self._deliver(order, prompt))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        """Starts a delivery, in place of any earlier one of that image for that sequence."""
+        key = order.id, order.digest
+        if earlier := self._tasks.get(key):
+            earlier.cancel()
+        task = self._tasks[key] = asyncio.create_task(self._deliver(order, prompt))
+        task.add_done_callback(lambda _: self._tasks.get(key) is task and self._tasks.pop(key))
 
     async def close(self) -> None:
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def _deliver(self, order: scheduler_pb2.PixelOrder, prompt: ImagePrompt) -> None:
         waiting = list(order.addresses)
         for pause in _PAUSES:
             await asyncio.sleep(pause)
-            async with self._turns:
-                waiting = await self._try(order, prompt, waiting)
+            waiting = await self._try(order, prompt, waiting)
             if not waiting:
                 return
         _log.warning("Gave up sending an image to the workers at %s", ", ".join(waiting))

@@ -1,9 +1,7 @@
 """Tiny random checkpoints of the vision families, and what transformers makes of a chat."""
 
+import atexit
 import base64
-import hashlib
-import json
-import os
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -118,18 +116,11 @@ def _tokenizer():
     )
 
 
+@cache
 def _cached(write, **options):
-    recipe = json.dumps([options, transformers.__version__, Path(__file__).read_text()])
-    name = f"{write.__name__.removeprefix('_write_')}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
-    folder = Path(tempfile.gettempdir(), f"podserve-tests-{os.getuid()}", name)
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        write(draft, **options)
-        try:
-            draft.rename(folder)
-        except OSError:  # Another process wrote it meanwhile.
-            shutil.rmtree(draft)
+    folder = Path(tempfile.mkdtemp(prefix="podserve-test-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    write(folder, **options)
     return folder
 
 
