@@ -2,23 +2,33 @@
 
 import asyncio
 import io
+import json
 import re
+from contextlib import AsyncExitStack
 
 import pytest
 from rich.console import Console
 
 from podserve.cluster.batch import dispatch, outputs, progress
-from podserve.cluster.batch.dispatch import Dispatcher
+from podserve.cluster.batch.dispatch import Dispatcher, open_dispatcher
 from podserve.cluster.batch.job import Job
 from podserve.cluster.batch.ledger import Ledger
 from podserve.cluster.batch.progress import Progress, summarize
+from podserve.cluster.batch.requests import COMPLETIONS_URL
 from podserve.cluster.batch.rows import Stamp
 from podserve.cluster.batch.source import Source
 from podserve.cluster.batch.stores import BatchError, Location
+from podserve.cluster.blueprint import build_blueprint
 from podserve.cluster.frontend.errors import ApiError, overloaded, unavailable
 from podserve.cluster.frontend.frontend import BACKGROUND_PRIORITY
+from podserve.cluster.frontend.link import SchedulerLink
+from podserve.cluster.scheduling.roster import READY, ReplicaInfo, WorkerInfo
+from podserve.cluster.scheduling.service import SchedulerService
+from podserve.cluster.settings import parse_settings
 from tests.support.batches import Bucket, read_rows, request, write_lines
+from tests.support.models import tiny_model
 from tests.support.scripted_scheduler import until
+from tests.support.standin_worker import ConstantModel, StandInWorker
 
 SLOTS = 4
 TARGET = "bucket://b/out.jsonl"
@@ -143,3 +153,37 @@ async def test_progress_shows_rate_time_left_and_what_it_waits_for(tmp_path, ter
     batch.job.stop()
     await running
     assert ("\x1b" in batch.shown.getvalue()) == terminal
+
+
+async def test_every_replica_of_the_real_scheduler_is_filled_also_one_that_joins(monkeypatch):
+    monkeypatch.setattr(dispatch, "_RECOUNT_SECONDS", 0.01)
+    blueprint = build_blueprint(parse_settings({"model": str(tiny_model()), "max_num_seqs": SLOTS}))
+    hello, scheduler = blueprint.hello("secret"), SchedulerService(blueprint, "secret")
+    address = await scheduler.start("127.0.0.1")
+    link = SchedulerLink(hello, lambda: asyncio.sleep(0, address))
+    body = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True}
+
+    async def feed():
+        async with asyncio.TaskGroup() as group:
+            while True:
+                await dispatcher.start(
+                    group, lambda: dispatcher.answer(COMPLETIONS_URL, body, "id")
+                )
+
+    async def load():
+        status = json.loads((await link.describe()).status_json)
+        return [replica["running"] for replica in status["replicas"]], status["waiting"]
+
+    async with AsyncExitStack() as stack, asyncio.timeout(120):
+        stack.push_async_callback(scheduler.stop)
+        dispatcher = await stack.enter_async_context(open_dispatcher(blueprint, link, False))
+        stack.callback(asyncio.create_task(feed()).cancel)
+        replicas = []
+        for count in (1, 2, 3):
+            worker = StandInWorker(hello, count, ConstantModel(50), step_seconds=0.02)
+            await stack.enter_async_context(worker)
+            replicas.append(ReplicaInfo(count, count, READY, (WorkerInfo(worker.address, 0, ""),)))
+            scheduler.set_replicas(replicas)
+            await link.wait_until_serving()
+            while await load() != ([SLOTS] * count, SLOTS * count):
+                await asyncio.sleep(0.01)
