@@ -3,11 +3,14 @@
 Importing this module does not import Ray, whose settings must come first.
 """
 
+import asyncio
+import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...worker.errors import StartError
 from ..blueprint import Blueprint
@@ -35,6 +38,22 @@ class Engine:
         from .directory import locate_scheduler
 
         return SchedulerLink(self._charter.hello, partial(locate_scheduler, self._charter.name))
+
+    async def status(self, seconds: float) -> dict[str, Any]:
+        """The body of /status. Raises StartError if the scheduler is away for `seconds`."""
+        from ..frontend.errors import ApiError
+
+        link, deadline = self.link(), time.monotonic() + seconds
+        try:
+            while True:
+                try:
+                    return json.loads((await link.describe()).status_json)
+                except ApiError as error:
+                    if time.monotonic() > deadline:
+                        raise StartError(str(error)) from None
+                    await asyncio.sleep(0.1)
+        finally:
+            await link.close()
 
 
 @contextmanager

@@ -36,7 +36,8 @@ class Ingress:
         self._dismissal: str | None = None
         self._heartbeat = asyncio.create_task(self._hold_deployment())
         try:
-            self._app, self._link = await asyncio.to_thread(_build, blueprint, charter)
+            rank = getattr(serve.get_replica_context().rank, "rank", 0)
+            self._app, self._link = await asyncio.to_thread(_build, blueprint, charter, rank)
             if launched is None:
                 await self._wait_for_warm_up()
         except Exception as error:
@@ -95,11 +96,11 @@ def _meet_supervisor(blueprint: Blueprint, launched: str | None) -> Any:
     return start_supervisor(charter)
 
 
-def _build(blueprint: Blueprint, charter: Charter) -> tuple[Any, Any]:
+def _build(blueprint: Blueprint, charter: Charter, rank: int) -> tuple[Any, Any]:
     # The launcher imports this module too, and has no use for a tokenizer.
     from ..api.app import build_app
     from ..frontend.frontend import Frontend
     from ..frontend.link import SchedulerLink
 
     link = SchedulerLink(blueprint.hello(charter.secret), partial(locate_scheduler, charter.name))
-    return build_app(Frontend(blueprint, link)), link
+    return build_app(Frontend(blueprint, link, rank)), link

@@ -29,11 +29,12 @@ class Launch:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(follow_logs(self._display.say, self._application))
             lease = take_lease()
             stack.callback(remove_placement_group, lease)
             self.charter = Charter.draw_up(self._blueprint, self._application, lease)
             stack.callback(self._remove)
+            # Ends before the removal, which the parts would report as a failure.
+            stack.enter_context(follow_logs(self._display.say, self._application))
             if self._application is not None:
                 claim_application(self._application, self.charter.name)
             self._supervisor: Any = start_supervisor(self.charter)

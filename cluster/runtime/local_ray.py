@@ -109,14 +109,14 @@ class RaySession:
     def __enter__(self) -> Self:
         if self.is_private:
             keep_ray_local()
-            # In a session of its own, a signal to the terminal's process group cannot end Ray
+            # In a process group of its own, a signal to the launcher's group cannot end Ray
             # before open requests finish. It ends itself when its standard input closes.
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.private_head", str(self._cpus)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                start_new_session=True,
+                process_group=0,
             )
         return self
 

@@ -16,14 +16,6 @@ from .local_ray import keep_ray_local, scratch_home
 
 _PR_SET_CHILD_SUBREAPER = 36
 
-# Nothing reads Ray's metrics or task events here, and their loops would share cores with the model.
-_QUIET_SYSTEM = {
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    "raylet_report_resources_period_milliseconds": 500,
-}
-_QUIET_ENVIRONMENT = {"REPORTER_UPDATE_INTERVAL_MS": "3600000"}
-
 
 def main(cpus: int) -> None:
     # Orphans come to this process instead of init, so none escapes the sweep.
@@ -45,28 +37,10 @@ def main(cpus: int) -> None:
 
 
 def _start_head(cpus: int) -> str:
-    os.environ.update(_QUIET_ENVIRONMENT)
     os.environ.pop("RAY_ADDRESS", None)
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
+    from .lean_node import LeanNode
 
-    class HeadWithoutDashboard(Node):
-        def start_api_server(self, **_: object) -> None:
-            """Ray starts this process even with the dashboard off, for usage statistics alone."""
-
-    parameters = RayParams(
-        num_cpus=cpus,
-        num_gpus=0,
-        object_store_memory=200 << 20,
-        include_dashboard=False,
-        no_monitor=True,
-        dashboard_agent_listen_port=0,
-        _system_config=dict(_QUIET_SYSTEM),
-    )
-    head = HeadWithoutDashboard(
-        parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True
-    )
-    return str(head.gcs_address)
+    return str(LeanNode(num_cpus=cpus).gcs_address)
 
 
 def _silence_output() -> None:

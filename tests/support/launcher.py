@@ -29,15 +29,14 @@ def flags(**settings) -> list[str]:
     return words
 
 
-def processes() -> dict[int, tuple[int, int]]:
-    """The parent and the session of each living process."""
-    found = {}
+def session_members(session: int) -> set[int]:
+    """The living processes of a session. Orphans stay in it."""
+    found = set()
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
-            stat = Path("/proc", pid, "stat").read_bytes()
-            state, parent, _, session = stat.rpartition(b")")[2].split()[:4]
-            if state != b"Z":
-                found[int(pid)] = int(parent), int(session)
+            fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+            if fields[0] != b"Z" and int(fields[3]) == session:
+                found.add(int(pid))
     return found
 
 
@@ -51,7 +50,6 @@ class Command:
     def __init__(self, process: subprocess.Popen, log: Path):
         self.process = process
         self.log = log
-        self._sessions = {process.pid}
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
@@ -71,17 +69,10 @@ class Command:
         return Server(url, model, self.log, api_key)
 
     def family(self) -> set[int]:
-        """Its living processes. Call it once while the command runs, to learn Ray's session."""
-        living = processes()
-        while True:
-            members = {pid for pid, (_, session) in living.items() if session in self._sessions}
-            sessions = {session for parent, session in living.values() if parent in members}
-            if sessions <= self._sessions:
-                return members
-            self._sessions |= sessions
+        """Its living processes, those of a private Ray among them."""
+        return session_members(self.process.pid)
 
     def stop(self, how: int = signal.SIGTERM) -> int:
-        self.family()
         self.process.send_signal(how)
         return self.process.wait(600)
 
