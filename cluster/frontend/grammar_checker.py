@@ -9,7 +9,6 @@ import orjson
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
-MAX_CPU_SECONDS = 5
 _MAX_DATA_BYTES = 1 << 30
 # A fraction of the stack of a worker's thread, so that what passes here cannot overflow there.
 _STACK_BYTES = 1 << 20
@@ -30,10 +29,10 @@ def _judge(draft: bytes) -> tuple[str, str]:
     return grammar, ""
 
 
-def _serve() -> None:
+def _serve(max_cpu_seconds: float) -> None:
     for draft in sys.stdin.buffer:
         # Its signal ends the process. It counts CPU time, so a busy machine changes no verdict.
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, max_cpu_seconds)
         grammar, fault = _judge(draft)
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(orjson.dumps([grammar, fault[:1000]]) + b"\n")
@@ -46,6 +45,6 @@ if __name__ == "__main__":
     # Ctrl-C reaches the whole process group, but this process ends when its parent does.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.stack_size(_STACK_BYTES)
-    server = threading.Thread(target=_serve)
+    server = threading.Thread(target=_serve, args=[float(sys.argv[1])])
     server.start()
     server.join()

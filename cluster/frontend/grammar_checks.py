@@ -18,6 +18,7 @@ import orjson
 from . import grammar_checker
 from .errors import ApiError
 
+MAX_CPU_SECONDS = 5
 _PROCESSES = 8
 _CACHED_VERDICTS = 64
 
@@ -62,7 +63,7 @@ class GrammarChecks:
             return tuple(orjson.loads(answer))
         match -_end(child):
             case signal.SIGPROF:
-                return "", f"it takes more than {grammar_checker.MAX_CPU_SECONDS} s to compile."
+                return "", f"it takes more than {MAX_CPU_SECONDS} s to compile."
             case signal.SIGSEGV | signal.SIGBUS | signal.SIGABRT:
                 return "", "its rules or references nest too deeply, or it expands too far."
             case _:
@@ -75,7 +76,7 @@ class GrammarChecks:
             return child
         return subprocess.Popen(
             # -P keeps this folder's modules from shadowing those of the standard library.
-            [sys.executable, "-P", grammar_checker.__file__],
+            [sys.executable, "-P", grammar_checker.__file__, str(MAX_CPU_SECONDS)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
