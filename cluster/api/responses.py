@@ -9,11 +9,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..frontend.errors import ApiError
+from ..frontend.limits import STALL_SECONDS
 from ..frontend.replies import Reply
 
 _RETRY_AFTER_SECONDS = "1"
-# A client is dropped when one write has waited for it through a whole period of this length.
-STALL_SECONDS = 60.0
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -86,6 +85,7 @@ class ReplyResponse(Response):
         self._abandon()
 
     def _watch_writes(self, edges_before: int) -> None:
+        """Gives up on a write that lasted a whole period. A timer for each would slow streams."""
         if self._edges == edges_before and self._edges % 2:
             self._abandon()
         loop = asyncio.get_running_loop()

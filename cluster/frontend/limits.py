@@ -6,6 +6,9 @@ MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
 MAX_BODY_VALUES = 4_000_000
 MAX_NESTING = 64
 
+# A client is dropped when it has read nothing of a waiting reply for this long.
+STALL_SECONDS = 60.0
+
 MAX_CHOICES = 128
 MAX_PROMPTS = 2048
 # These three count every prompt once for each of its choices.
