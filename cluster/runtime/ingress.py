@@ -15,6 +15,7 @@ from ..blueprint import Blueprint
 from .charter import Charter
 from .directory import claim_application, find_actor, locate_scheduler, supervisor_name
 from .logs import publish_logs
+from .slow_clients import drop_stalled_clients
 from .supervisor import start_supervisor
 from .tenure import HEARTBEAT_SECONDS
 
@@ -46,6 +47,7 @@ class Ingress:
             reason = str(error) if known else f"The ingress did not start: {error!r}"
             await self._supervisor.ingress_failed.remote(reason)
             raise
+        self._stall_guard = asyncio.create_task(drop_stalled_clients())
 
     async def __serve_build_asgi_app__(self) -> Any:
         return self._app
