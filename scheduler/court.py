@@ -173,7 +173,7 @@ class Court:
         starting.update(replica.prefilling)
         suspects = []
         for seat in replica.seats.values():
-            sequence, length = seat.sequence, len(seat.sequence.tokens)
+            sequence, length = seat.sequence, seat.length()
             before = sequence.failed_at_length
             again = before is not None and length <= before + self._reach
             if seat.admitted_in and (again or seat in starting):
@@ -193,10 +193,8 @@ class Court:
         if self._defendant is None:
             return
         sequence = self._defendant.sequence
-        if (
-            len(sequence.tokens) >= self._defendant.cleared_at
-            or sequence.finish_reason in SUCCESSES
-        ):
+        length = sequence.seat.length() if sequence.seat else len(sequence.tokens)
+        if length >= self._defendant.cleared_at or sequence.finish_reason in SUCCESSES:
             self._strikes.pop(self._defendant.fingerprint, None)
             self._defendant = self._collapse = None
         elif sequence.finish_reason is not None:

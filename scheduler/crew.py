@@ -13,11 +13,13 @@ class Crew:
     def __init__(self, config: SchedulerConfig, epoch: int) -> None:
         self._config = config
         self._epoch = epoch
-        self._size = config.num_workers
+        self.size = config.num_workers
+        # The first host of the last stage: the one whose tokens count.
+        self.sampling_rank = self.size - config.hosts_per_stage
         self._welcomes: dict[int, list[Step]] = {}
-        self._heartbeats = [Heartbeat() for _ in range(self._size)]
+        self._heartbeats = [Heartbeat() for _ in range(self.size)]
         # Watched seconds since each worker's last message, and since any worker's last result.
-        self._silent = [0.0] * self._size
+        self._silent = [0.0] * self.size
         self._stalled = 0.0
         # The first step of this scheduler, and the last one that each worker has answered.
         self.first_step = 0
@@ -29,7 +31,7 @@ class Crew:
             raise ReplicaFault(f"worker {rank} is of epoch {welcome.epoch}, not {self._epoch}")
         self._silent[rank] = 0.0
         self._welcomes[rank] = welcome.recent_steps[:]
-        if len(self._welcomes) < self._size:
+        if len(self._welcomes) < self.size:
             return None
         last = {r: steps[-1].number if steps else 0 for r, steps in self._welcomes.items()}
         known = self._welcomes[max(last, key=last.__getitem__)]
@@ -38,7 +40,7 @@ class Crew:
             raise ReplicaFault(f"its workers are too far apart, at steps {sorted(last.values())}")
         self._welcomes.clear()
         self.first_step = newest + 1
-        self._answered = [newest] * self._size
+        self._answered = [newest] * self.size
         return [(r, step) for r in last for step in known if step.number > last[r]]
 
     def answer(self, rank: int, number: int, last_sent: int) -> bool:
@@ -59,8 +61,8 @@ class Crew:
         stats.compilations += beat.compilations - before.compilations
         for graph, runs in beat.graph_runs.items():
             stats.graph_runs[graph] += runs - before.graph_runs.get(graph, 0)
-        own.busy_seconds += max(beat.busy_seconds - before.busy_seconds, 0) / self._size
-        own.starved_seconds += max(beat.starved_seconds - before.starved_seconds, 0) / self._size
+        own.busy_seconds += max(beat.busy_seconds - before.busy_seconds, 0) / self.size
+        own.starved_seconds += max(beat.starved_seconds - before.starved_seconds, 0) / self.size
 
     def watch(self, elapsed: float, has_steps: bool) -> None:
         """Lets `elapsed` seconds count against the workers."""

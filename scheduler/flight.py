@@ -1,5 +1,7 @@
 """What the scheduler remembers of a step until its result is in."""
 
+from array import array
+
 from ..protos.worker_pb2 import StepResult
 from .lanes import Lane, Rows
 from .seat import Seat
@@ -15,8 +17,9 @@ class Flight:
 
     def __init__(self, number: int) -> None:
         self.number = number
+        # The slot of each sampling row.
+        self.slots = array("i")
         self.rows: list[Rows] = []
-        self.num_rows = 0
         # Seats with a chunk in the step; those whose last chunk it is; those that it completes.
         self.chunks: list[Seat] = []
         self.prefilled: list[Seat] = []

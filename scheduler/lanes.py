@@ -1,25 +1,33 @@
 """Sequences that decode together, one token each a turn.
 
 Decoding is nearly all of the scheduler's work, so a turn runs no Python for each sequence. Rows
-are parallel lists that go into messages whole, and what is rare, a new page or a last token, is
+are flat arrays that go into messages whole, and what is rare, a new page or a last token, is
 filed in advance under the turn in which it falls due.
 """
 
 from array import array
 from collections import defaultdict
-from typing import NamedTuple
 
+from ..protos.scheduler_pb2 import ToIngress
 from .ingress import Ingress
 from .seat import Seat
 
+# Consecutive sampling rows of a step that belong to one ingress: their number, and a serialized
+# ToIngress with their ids, which is far quicker to parse than a list is to convert.
+Rows = tuple[Ingress, int, bytes]
 
-class Rows(NamedTuple):
-    """Consecutive sampling rows of a step that belong to one ingress."""
 
-    ingress: Ingress
-    ids: list[int]
-    # Each sequence's `tokens`.
-    histories: "list[array[int]]"
+class _Group:
+    """The rows of one ingress."""
+
+    __slots__ = ("ids", "message", "rows", "slots")
+
+    def __init__(self) -> None:
+        self.slots = array("i")
+        self.message = ToIngress()
+        self.ids = self.message.ids
+        # None when the rows have changed since the last turn.
+        self.rows: Rows | None = None
 
 
 class Lane:
@@ -29,7 +37,7 @@ class Lane:
         self.returned_at = 0.0
         self._page_size = page_size
         self._turn = 0
-        self._groups: dict[Ingress, tuple[list[int], Rows]] = {}
+        self._groups: dict[Ingress, _Group] = {}
         # By turn modulo the page size: the page tables that grow then, by slot.
         self._growth: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
         # By turn: the seats whose last token is scheduled once the lane has had that many.
@@ -39,11 +47,10 @@ class Lane:
         sequence = seat.sequence
         group = self._groups.get(sequence.ingress)
         if group is None:
-            group = self._groups[sequence.ingress] = ([], Rows(sequence.ingress, [], []))
-        slots, rows = group
-        slots.append(seat.slot)
-        rows.ids.append(sequence.id)
-        rows.histories.append(sequence.tokens)
+            group = self._groups[sequence.ingress] = _Group()
+        group.slots.append(seat.slot)
+        group.ids.append(sequence.id)
+        group.rows = None
         seat.lane = self
         seat.lane_offset = seat.computed - self._turn
         self._growth[-seat.lane_offset % self._page_size][seat.slot] = seat.lease.pages
@@ -52,10 +59,11 @@ class Lane:
 
     def remove(self, seat: Seat) -> None:
         ingress = seat.sequence.ingress
-        slots, rows = self._groups[ingress]
-        row = slots.index(seat.slot)
-        del slots[row], rows.ids[row], rows.histories[row]
-        if not slots:
+        group = self._groups[ingress]
+        row = group.slots.index(seat.slot)
+        del group.slots[row], group.ids[row]
+        group.rows = None
+        if not group.slots:
             del self._groups[ingress]
         del self._growth[-seat.lane_offset % self._page_size][seat.slot]
         last_turn = _last_turn(seat)
@@ -70,22 +78,21 @@ class Lane:
         """The page tables that need one more page for the next turn, by slot."""
         return self._growth[self._turn % self._page_size]
 
-    def take_turn(self) -> tuple[list[int], list[Rows], list[Seat]]:
-        """The turn's slots, their rows, and the seats for which it is the last, which leave."""
-        all_slots: list[int] = []
-        all_rows = []
-        for slots, (ingress, ids, histories) in self._groups.values():
-            all_slots += slots
-            all_rows.append(Rows(ingress, ids[:], histories[:]))
+    def take_turn(self, slots: "array[int]", rows: list[Rows]) -> list[Seat]:
+        """Adds the turn's slots and rows. Returns the seats whose last it is, which leave."""
+        for ingress, group in self._groups.items():
+            slots += group.slots
+            if group.rows is None:
+                group.rows = (ingress, len(group.slots), group.message.SerializeToString())
+            rows.append(group.rows)
         self._turn += 1
         ending = self._endings.get(self._turn, [])[:]
         for seat in ending:
             self.remove(seat)
-        return all_slots, all_rows, ending
+        return ending
 
     def any_slot(self) -> int:
-        slots, _ = next(iter(self._groups.values()))
-        return slots[-1]
+        return next(iter(self._groups.values())).slots[-1]
 
 
 def _last_turn(seat: Seat) -> int:

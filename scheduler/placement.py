@@ -32,7 +32,11 @@ class Placement:
 
     def place(self, changed: dict[Replica, None], now: float) -> None:
         """Seats waiting sequences in their order, and adds the replicas that took one."""
+        for replica in changed:
+            self.refresh(replica)
         queue = self._queue
+        if not queue.size:
+            return
         passed: list[Sequence] = []
         with_images = True
         while len(passed) < _MAX_PASSED and (sequence := queue.first(with_images)):
@@ -115,7 +119,7 @@ class Placement:
         ]
         if not seats:
             return False
-        seat = max(seats, key=lambda seat: (seat.sequence.priority, -len(seat.sequence.tokens)))
+        seat = max(seats, key=lambda seat: (seat.sequence.priority, -seat.length()))
         victim = seat.replica.preempt(seat)
         # Left urgent, it would go first and take its place back.
         victim.tier = sequence.tier

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from ..protos.buckets import bucket_for
+from ..protos.scheduler_pb2 import ToIngress
 from ..protos.worker_pb2 import Step, ToWorker
 from .chunking import prompt_tokens
 from .config import SchedulerConfig
 from .flight import Flight
-from .lanes import Lane, Rows
+from .lanes import Lane
 from .replica import Replica
 from .seat import Seat
 from .sequence import Sequence
@@ -46,7 +47,7 @@ class Planner:
             flight.freed_pixel_tiles = replica.tiles.prepare(step)
         if lane is not None and lane.size:
             self._add_decodes(replica, lane, step, flight)
-        tokens = flight.num_rows
+        tokens = len(flight.slots)
         if replica.prefilling:
             tokens += self._add_chunks(replica, step, flight)
         if tokens:
@@ -108,15 +109,14 @@ class Planner:
             step.grown_slots.extend(list(growing))
             step.new_pages.extend(pages)
         flight.lane = lane
-        flight.num_rows = lane.size
-        slots, flight.rows, flight.ending = lane.take_turn()
-        step.decode_slots.extend(slots)
+        flight.ending = lane.take_turn(flight.slots, flight.rows)
+        step.decode_slots.extend(flight.slots.tolist())
         if self._pipelined:
             replica.ready_lanes.remove(lane)
-            step.decode_tokens.extend([past[-1] for rows in flight.rows for past in rows.histories])
+            step.decode_tokens.extend([replica.last_samples[slot] for slot in flight.slots])
 
     def _add_chunks(self, replica: Replica, step: Step, flight: Flight) -> int:
-        decoding = flight.num_rows
+        decoding = len(flight.slots)
         offers = [(seat, seat.runnable()) for seat in replica.prefilling]
         wanted = min(sum([length for _, length in offers]), replica.budget - decoding)
         if not wanted:
@@ -146,8 +146,10 @@ class Planner:
         replica.prefilling.remove(seat)
         flight.prefilled.append(seat)
         if seat.samples:
-            flight.rows.append(Rows(sequence.ingress, [sequence.id], [sequence.tokens]))
-            flight.num_rows += 1
+            flight.rows.append(
+                (sequence.ingress, 1, ToIngress(ids=[sequence.id]).SerializeToString())
+            )
+            flight.slots.append(seat.slot)
         if seat.computed + 1 >= sequence.max_length:
             flight.ending.append(seat)
         elif not self._pipelined:
@@ -156,8 +158,8 @@ class Planner:
     def _set_buckets(self, replica: Replica, step: Step, flight: Flight, tokens: int) -> None:
         bucket = bucket_for(tokens, self._token_buckets if flight.chunks else self._decode_buckets)
         step.token_bucket = bucket
-        if flight.num_rows:
-            step.row_bucket = bucket_for(flight.num_rows, self._row_buckets)
+        if flight.slots:
+            step.row_bucket = bucket_for(len(flight.slots), self._row_buckets)
         totals = replica.own_stats
         totals.steps += 1
         totals.tokens += tokens

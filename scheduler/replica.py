@@ -13,6 +13,7 @@ from .seat import Seat
 from .sequence import ORDINARY, TOKEN_BYTES, URGENT, Sequence
 from .stats import Stats
 from .tiles import TileCache
+from .token_log import TokenLog
 
 # An admission leaves the running sequences pages for this many steps, or it would soon be undone.
 _HEADROOM_STEPS = 16
@@ -64,6 +65,9 @@ class Replica:
         # By slot, in the order of admission. Every decoding seat takes a token of the budget.
         self.seats: dict[int, Seat] = {}
         self._free_slots = list(reversed(range(min(shapes.max_num_seqs, self.budget))))
+        self.log = TokenLog(self.seats.values())
+        # By slot, and only in a pipeline.
+        self.last_samples: dict[int, int] = {}
         # Seats with chunks left to schedule, in the order in which they are served.
         self.prefilling: list[Seat] = []
         # Lanes with no step in flight, in the order of their turns. A single stage feeds samples
@@ -146,6 +150,7 @@ class Replica:
     def unseat(self, seat: Seat) -> None:
         """Frees the slot at once, and the pages once the steps in flight have returned."""
         sequence = seat.sequence
+        self.log.collect(seat)
         if seat.lane is not None:
             if sequence.last_token_at is not None:
                 sequence.last_token_at = max(sequence.last_token_at, seat.lane.returned_at)

@@ -1,6 +1,5 @@
 """Taking a step's result: tokens and scores go to their ingresses, and sequences end."""
 
-from array import array
 from collections.abc import Iterable
 
 from ..protos.sampling_pb2 import Score
@@ -9,7 +8,6 @@ from ..protos.worker_pb2 import StepResult
 from .crew import ReplicaFault
 from .flight import Flight
 from .ingress import Reason
-from .lanes import Rows
 from .replica import Replica
 from .seat import Seat
 
@@ -19,16 +17,16 @@ def take_result(replica: Replica, rank: int, result: StepResult, now: float) -> 
     number = result.number
     if result.epoch != replica.epoch or not replica.crew.answer(rank, number, replica.last_step):
         return
-    config, flights = replica.config, replica.flights
+    crew, flights = replica.crew, replica.flights
     flight = flights[number - flights[0].number]
     flight.answers += 1
-    if rank == config.num_workers - config.hosts_per_stage:
-        if len(result.tokens) != flight.num_rows:
-            count = len(result.tokens)
-            raise ReplicaFault(f"step {number} gave {count} tokens for {flight.num_rows} rows")
+    if rank == crew.sampling_rank:
+        if len(result.tokens) != len(flight.slots):
+            count, rows = len(result.tokens), len(flight.slots)
+            raise ReplicaFault(f"step {number} gave {count} tokens for {rows} rows")
         flight.result = result
     # Each worker answers in order, so only the oldest step can be complete.
-    if flight.answers == config.num_workers and flight.result is not None:
+    if flight.answers == crew.size and flight.result is not None:
         _land(replica, flights.popleft(), flight.result, now)
 
 
@@ -59,6 +57,7 @@ def _land(replica: Replica, flight: Flight, result: StepResult, now: float) -> N
     if flight.freed_pixel_tiles:
         replica.tiles.pixels_freed(flight.freed_pixel_tiles)
     if len(replica.lanes) > 1:
+        replica.last_samples.update(zip(flight.slots, result.tokens[:], strict=True))
         _fill_lanes(replica, flight, now)
 
 
@@ -74,71 +73,65 @@ def _pass_prompt_scores(flight: Flight, result: StepResult) -> None:
 
 
 def _reject_failed_rows(replica: Replica, flight: Flight, result: StepResult, now: float) -> None:
-    owners = [(rows.ingress, id) for rows in flight.rows for id in rows.ids]
-    void = _void_rows(flight)
     for failure in result.failures:
-        ingress, id = owners[failure.row]
-        sequence = ingress.sequences.get(id)
-        if failure.row not in void and sequence is not None and sequence.seat is not None:
-            flight.gone.append(sequence.seat)
-            _finish(replica, sequence.seat, Finish.REJECTED, now, failure.message)
+        if failure.row not in _void_rows(flight):
+            seat = replica.seats[flight.slots[failure.row]]
+            flight.gone.append(seat)
+            _finish(replica, seat, Finish.REJECTED, now, failure.message)
 
 
-def _void_rows(flight: Flight) -> set[int]:
-    """The rows of sequences that have left since the step was sent."""
-    void = set()
-    for seat in flight.gone:
-        sequence, start = seat.sequence, 0
-        for ingress, ids, _ in flight.rows:
-            if ingress is sequence.ingress and sequence.id in ids:
-                void.add(start + ids.index(sequence.id))
-                break
-            start += len(ids)
-    return void
+def _void_rows(flight: Flight) -> list[int]:
+    """The rows of sequences that have left since the step was sent, last first."""
+    slots = flight.slots
+    void = {slots.index(seat.slot) for seat in flight.gone if seat.slot in slots}
+    return sorted(void, reverse=True)
 
 
 def _pass_tokens(replica: Replica, flight: Flight, result: StepResult) -> tuple[int, list[Seat]]:
     """Returns how many tokens were delivered, and the seats that got a stop token."""
+    if not flight.slots:
+        return 0, []
+    void = _void_rows(flight) if flight.gone else []
     sampled = result.tokens[:]
-    void = sorted(_void_rows(flight), reverse=True) if flight.gone else ()
+    replica.log.write(flight.slots, sampled, void)
     scores = dict(zip(result.scored_rows, result.scores, strict=True)) if result.scores else None
-    stopped: list[Seat] = []
     end = 0
-    for rows in flight.rows:
-        start, end = end, end + len(rows.ids)
-        tokens = sampled[start:end]
+    for ingress, count, ids in flight.rows:
+        start, end = end, end + count
+        message, tokens = ingress.message(), sampled[start:end]
+        message.MergeFromString(ids)
         for row in void:
             if start <= row < end:
-                del tokens[row - start], rows.ids[row - start], rows.histories[row - start]
-        if not tokens:
-            continue
-        message = rows.ingress.message()
+                index = row - start - len(tokens)
+                del tokens[index], message.ids[index]
         if scores:
             _add_scores(message, scores, (row for row in range(start, end) if row not in void))
-        message.ids.extend(rows.ids)
         message.tokens.extend(tokens)
-        any(map(array.append, rows.histories, tokens))
-        if not replica.stop_tokens.isdisjoint(tokens):
-            stopped += _stopped_seats(replica, rows, tokens)
-    return len(sampled) - len(void), stopped
+    if replica.stop_tokens.isdisjoint(sampled):
+        return end - len(void), []
+    return end - len(void), _stopped_seats(replica, flight, sampled, void)
 
 
 def _add_scores(message: ToIngress, scores: dict[int, Score], rows: Iterable[int]) -> None:
-    for index, row in enumerate(rows, len(message.tokens)):
-        if row in scores:
-            message.scored_rows.append(index)
-            message.scores.append(scores[row])
+    first = len(message.tokens)
+    scored = {index: scores[row] for index, row in enumerate(rows, first) if row in scores}
+    message.scored_rows.extend(scored)
+    message.scores.extend(scored.values())
 
 
-def _stopped_seats(replica: Replica, rows: Rows, tokens: list[int]) -> list[Seat]:
+def _stopped_seats(
+    replica: Replica, flight: Flight, tokens: list[int], void: list[int]
+) -> list[Seat]:
     seats = []
     for token in replica.stop_tokens.intersection(tokens):
         row = -1
         for _ in range(tokens.count(token)):
             row = tokens.index(token, row + 1)
-            sequence = rows.ingress.sequences[rows.ids[row]]
-            if sequence.seat is not None and sequence.has_stopped():
-                seats.append(sequence.seat)
+            if row not in void:
+                seat = replica.seats[flight.slots[row]]
+                replica.log.collect(seat)
+                if seat.sequence.has_stopped():
+                    seats.append(seat)
     return seats
 
 
@@ -147,7 +140,7 @@ def _note_prefilled(replica: Replica, seat: Seat, now: float) -> None:
     if sequence.first_token_at is None:
         sequence.first_token_at = now
         # With output from an earlier scheduler, the client had its first token long ago.
-        if len(sequence.tokens) <= sequence.prompt_length + 1:
+        if not sequence.request.output:
             stats.prompt_tokens += sequence.prompt_length
             stats.first_token.observe(sequence.request.age_seconds + now - sequence.arrived_at)
     if sequence.last_token_at is not None:

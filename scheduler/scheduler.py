@@ -43,6 +43,7 @@ class Scheduler:
         self._placement = Placement(self._queue, self.replicas.values())
         self._court = Court(config, self.replicas, self._queue, self._placement, self.stats)
         self._planner = Planner(config, self._court.enqueue)
+        self._depth = config.steps_in_flight
         self._ingresses: dict[Ingress, None] = {}
         self._arrivals = count()
         self._tickets = count(config.first_ticket)
@@ -66,12 +67,13 @@ class Scheduler:
 
     def poll(self, now: float) -> Output:
         """Decides all that the events so far allow."""
-        while self._changed or self._queue.size or self._court.in_session:
-            changed, self._changed = self._changed, {}
+        changed = self._changed
+        while True:
+            self._changed = {}
             self._place(changed, now)
             for replica in changed:
                 self._plan(replica)
-            if not self._changed:
+            if not (changed := self._changed):
                 break
         output = Output(self._steps, self._replies.copy(), self._failures)
         self._steps, self._failures = [], []
@@ -171,28 +173,25 @@ class Scheduler:
         self._court.pardon((id, epoch))
 
     def _place(self, changed: dict[Replica, None], now: float) -> None:
-        in_session = self._court.in_session
-        if in_session:
+        if self._court.in_session:
             self._court.prepare(changed, now)
-        for replica in changed:
-            self._placement.refresh(replica)
-        if self._queue.size:
             self._placement.place(changed, now)
-        if in_session:
             self._court.start_trial(changed, now)
+        else:
+            self._placement.place(changed, now)
 
     def _plan(self, replica: Replica) -> None:
-        """Sends every step that the replica has room for, and admits between any two of them."""
+        """Sends the replica's next step, and asks for another round if more could follow."""
         if replica.ready_at is None:
             return
-        preemptions = self.stats.preemptions
+        waiting = self._queue.size
         step = self._planner.next_step(replica)
         if step is not None:
             self._steps.append((replica, None, step))
             flights = replica.flights
-            if flights[-1].chunks or len(flights) < self.config.steps_in_flight:
+            if len(flights) < self._depth or (flights[-1].chunks and replica.is_open()):
                 self._changed[replica] = None
-        if self.stats.preemptions != preemptions:
+        if self._queue.size != waiting:
             self._changed[replica] = None
 
     def _submit(self, ingress: Ingress, submission: Submission, now: float) -> None:

@@ -33,8 +33,15 @@ class Seat:
         self.computed = cached
         self.prefill_end = sequence.prefill_length()
         self.samples = self.prefill_end == len(sequence.tokens)
+        # How much of the replica's log of tokens is in `sequence.tokens`.
+        self.collected = len(replica.log.tokens)
         # The images that its remaining chunks need, in order.
         self.images: list[ImageUse] = []
+
+    def length(self) -> int:
+        """The tokens that the sequence has by now."""
+        self.replica.log.collect(self)
+        return len(self.sequence.tokens)
 
     def runnable(self) -> int:
         """How many of its tokens could go into the next step as a chunk."""

@@ -4,6 +4,8 @@ from array import array
 from hashlib import sha256, shake_128
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..protos.sampling_pb2 import Sampling
 from ..protos.scheduler_pb2 import Request
 from ..protos.shapes_pb2 import Shapes
@@ -58,8 +60,8 @@ class Sequence:
         self._shapes = shapes
         self.stops = frozenset(sampling.stop_tokens[:])
 
-        # The prompt, then the output.
-        self.tokens = array("I", request.prompt[:])
+        # The prompt, then the output. While it is seated, the latest are in its replica's log.
+        self.tokens = array("I", np.asarray(request.prompt, np.uint32).tobytes())
         self.prompt_length = len(self.tokens)
         self.tokens.extend(request.output[:])
         self.max_length = self.prompt_length + request.max_tokens

@@ -1,5 +1,6 @@
 """The scheduler's configuration for a deployment."""
 
+import gc
 import secrets
 
 from ...scheduler.config import SchedulerConfig
@@ -28,3 +29,12 @@ def scheduler_config(blueprint: Blueprint) -> SchedulerConfig:
         pixel_budget_tiles=_PIXEL_BUDGET_BYTES // (3 * vision.tile_size**2) if vision else 0,
         first_ticket=1 + secrets.randbits(62),
     )
+
+
+def collect_garbage_rarely() -> None:
+    """A full collection walks every sequence while all devices wait, and finds next to nothing.
+
+    Only a failed replica leaves cycles behind. With these thresholds a steady load, which frees as
+    many objects as it makes, causes no collection at all.
+    """
+    gc.set_threshold(100_000, 10, 10)
