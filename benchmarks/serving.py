@@ -1,0 +1,142 @@
+"""`podserve serve` through HTTP, with SmolLM2-135M in float32: against its peers, and itself.
+
+Each line with a star is a ratio of medians. The peers run after podserve has stopped, so that its
+idle processes take nothing from them, and get the same token ids.
+"""
+
+import argparse
+import contextlib
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import against_itself, engines
+from benchmarks.against_peers import Ours, compare, compare_with_memory, run_ours
+from benchmarks.workloads import (
+    CHAT,
+    DECODING,
+    LONG_PROMPTS,
+    MID_CONTEXT,
+    ONE_STREAM,
+    SMOKE,
+    Traffic,
+)
+from podserve.cluster.bench.client import Target
+from tests.support.launcher import launch
+from tests.support.models import SMOLLM
+from tests.support.server import Server
+
+TRAFFIC = {"long": LONG_PROMPTS, "chat": CHAT, "one-stream": ONE_STREAM}
+MEASURES = [*TRAFFIC, "prefix", "logprobs-asked", "logprobs-built-in", "context-limit"]
+PEERS = ["transformers", "llama.cpp"]
+GOALS = {
+    "transformers": {"long": 2.0, "chat": 2.0},
+    "llama.cpp": {"long": 1.2, "chat": 1.0},
+}
+
+
+def main() -> None:
+    options = parse_options()
+    sys.stdout.reconfigure(line_buffering=True)
+    with podserve(options, url=options.url) as server:
+        results = measure_podserve(server, options)
+    for ours in results:
+        if ours.name == "one-stream":
+            compare_with_memory(ours)
+        if "llama.cpp" in options.peers:
+            against_llama_cpp(ours, options)
+        if "transformers" in options.peers:
+            against_transformers(ours, options)
+
+
+def measure_podserve(server: Server, options: argparse.Namespace) -> list[Ours]:
+    def sized(traffic: Traffic) -> Traffic:
+        at_once = min(traffic.at_once, SMOKE.at_once)
+        return replace(SMOKE, at_once=at_once, count=at_once + 1) if options.quick else traffic
+
+    target, wanted, rounds = target_of(server), options.measures, options.rounds
+    engines.replies(target, SMOKE.requests(), SMOKE.at_once)
+    results = [
+        run_ours(server, name, sized(traffic), rounds if traffic.at_once == 1 else options.repeats)
+        for name, traffic in TRAFFIC.items()
+        if name in wanted
+    ]
+    if "prefix" in wanted:
+        against_itself.cached_prefix(target, 100 if options.quick else 1000, rounds)
+    if "logprobs-asked" in wanted:
+        against_itself.logprobs_asked(target, sized(DECODING), rounds)
+    if "logprobs-built-in" in wanted:
+        with podserve(options, "--max-logprobs", "0") as other:
+            against_itself.logprobs_built_in(target, target_of(other), sized(DECODING), rounds)
+    if "context-limit" in wanted:
+        with podserve(options, "--max-model-len", "512") as other:
+            against_itself.context_limit(target, target_of(other), sized(MID_CONTEXT), rounds)
+    return results
+
+
+def against_llama_cpp(ours: Ours, options: argparse.Namespace) -> None:
+    flags = shlex.split(options.llama_flags)
+    with (
+        contextlib.nullcontext(options.llama_url)
+        if options.llama_url
+        else engines.llama_cpp(options.llama_server, options.gguf, ours.traffic, flags)
+    ) as url:
+        ways = {"llama.cpp": engines.over_http(url)}
+        compare(ours, "llama.cpp", ways, options.peer_repeats, GOALS["llama.cpp"].get(ours.name))
+
+
+def against_transformers(ours: Ours, options: argparse.Namespace) -> None:
+    ways = {"transformers' generate": engines.batched_generate}
+    if ours.traffic.at_once > 1:
+        ways["transformers' continuous batching"] = engines.continuous_batching
+    compare(ours, "transformers", ways, options.peer_repeats, GOALS["transformers"].get(ours.name))
+
+
+@contextlib.contextmanager
+def podserve(options: argparse.Namespace, *flags: str, url: str | None = None) -> Iterator[Server]:
+    if url:
+        yield Server(url, SMOLLM)
+        return
+    common = ["--dtype", "float32", "--max-model-len", "8192", *shlex.split(options.flags)]
+    with launch(SMOLLM, *common, *flags) as server:
+        yield server
+
+
+def target_of(server: Server) -> Target:
+    return Target(f"{server.url}/v1", server.model)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--measures", nargs="+", choices=MEASURES, default=MEASURES)
+    add("--peers", nargs="*", choices=PEERS, help="default: llama.cpp if given, and transformers")
+    add("--repeats", type=int, default=3, help="rounds of long and chat")
+    add("--peer-repeats", type=int, help="fewer rounds than that for the peers, which are slow")
+    add("--rounds", type=int, default=7, help="rounds of the other measures, which are short")
+    add("--flags", default="", help='more flags for podserve, as --flags="--block-size 32"')
+    add("--url", help="a running podserve to measure, in place of starting one")
+    add("--llama-server", type=Path, help="llama.cpp's server, built for this machine")
+    add("--gguf", type=Path, help="the model for it, converted with --outtype f32")
+    add("--llama-flags", default="", help="more flags for it")
+    add("--llama-url", help="a running llama.cpp server, in place of those three")
+    add("--quick", action="store_true", help="tiny requests, to see that the benchmark runs")
+    options = parser.parse_args()
+    has_llama = options.llama_url or (options.llama_server and options.gguf)
+    if options.peers is None:
+        options.peers = PEERS if has_llama or options.llama_server else PEERS[:1]
+    if "llama.cpp" in options.peers and not has_llama:
+        parser.error("llama.cpp needs --llama-server and --gguf, or --llama-url")
+    for path in (options.llama_server, options.gguf):
+        if path and not path.is_file():
+            parser.error(f"there is no file {path}")
+    if options.quick:
+        options.repeats = options.rounds = 1
+    options.peer_repeats = options.peer_repeats or max(options.repeats, options.rounds)
+    return options
+
+
+if __name__ == "__main__":
+    main()
