@@ -15,6 +15,7 @@ from .config import SchedulerConfig
 from .ingress import SUCCESSES
 from .placement import Placement
 from .replica import Replica
+from .seat import Seat
 from .sequence import ORDINARY, URGENT, Sequence
 from .stats import Stats
 from .waiting import WaitingQueue
@@ -151,11 +152,11 @@ class Court:
         self._venue = venue
 
     def start_trial(self, changed: dict[Replica, None], now: float) -> None:
-        """Seats the next suspect, once the venue has room and runs no other prompt."""
+        """Seats the next suspect, once the venue has room and runs nothing else in doubt."""
         venue = self._venue
         if venue is None or self._defendant is not None or not venue.is_open():
             return
-        if any(flight.chunks for flight in venue.flights) or venue.has_runnable_prompts():
+        if not self._is_quiet(venue):
             return
         suspect = self._next_suspect(venue, now)
         if suspect is None:
@@ -168,16 +169,25 @@ class Court:
             self._placement.admit(suspect.sequence, venue, match, now)
             changed[venue] = None
 
+    def _is_quiet(self, venue: Replica) -> bool:
+        return not (
+            any(flight.chunks for flight in venue.flights)
+            or any(seat.runnable() for seat in venue.prefilling)
+            or any(seat.lane and self._is_where_it_failed(seat) for seat in venue.seats.values())
+        )
+
+    def _is_where_it_failed(self, seat: Seat) -> bool:
+        before = seat.sequence.failed_at_length
+        return before is not None and seat.length() <= before + self._reach
+
     def _accuse(self, replica: Replica) -> list[Suspect]:
         starting = {seat for flight in replica.flights for seat in flight.chunks}
         starting.update(replica.prefilling)
         suspects = []
         for seat in replica.seats.values():
-            sequence, length = seat.sequence, seat.length()
-            before = sequence.failed_at_length
-            again = before is not None and length <= before + self._reach
+            sequence, again = seat.sequence, self._is_where_it_failed(seat)
             if seat.admitted_in and (again or seat in starting):
-                cleared_at = length + (self._reach if again else 1)
+                cleared_at = seat.length() + (self._reach if again else 1)
                 incident = (replica.id, replica.epoch)
                 suspects.append(Suspect(sequence, sequence.fingerprint(), incident, cleared_at))
         return suspects
@@ -196,7 +206,7 @@ class Court:
         length = sequence.seat.length() if sequence.seat else len(sequence.tokens)
         if length >= self._defendant.cleared_at or sequence.finish_reason in SUCCESSES:
             self._strikes.pop(self._defendant.fingerprint, None)
-            self._defendant = self._collapse = None
+            self._defendant = None
         elif sequence.finish_reason is not None:
             self._defendant = None
 
@@ -235,8 +245,10 @@ class Court:
         if not self.suspects:
             return None
         venue = self._venue if self._venue is not None and self._venue.usable else None
-        if self._collapse is not None and now - self._collapse.time < self._patience:
-            venue = self._usable(self._collapse.incident[0])
+        collapse = self._collapse
+        has_retrials = any(suspect.fingerprint in self._strikes for suspect in self.suspects)
+        if has_retrials and collapse is not None and now - collapse.time < self._patience:
+            venue = self._usable(collapse.incident[0])
         elif venue is None:
             usable = [replica for replica in self._replicas.values() if replica.usable]
             venue = min(usable, key=Replica.load, default=None)

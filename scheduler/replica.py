@@ -109,9 +109,6 @@ class Replica:
                 ahead += seat.runnable()
         return ahead >= self.budget
 
-    def has_runnable_prompts(self) -> bool:
-        return any(seat.runnable() for seat in self.prefilling)
-
     def refusal(self, sequence: Sequence, match: Match) -> Refusal | None:
         """Why an open replica cannot start on the sequence in its next step, or None."""
         needed = self.pool.cost(match, self._pages(sequence.prefill_length()))

@@ -98,6 +98,9 @@ def _pass_tokens(replica: Replica, flight: Flight, result: StepResult) -> tuple[
     end = 0
     for ingress, count, ids in flight.rows:
         start, end = end, end + count
+        # Such an ingress may have left, and must then get no message.
+        if len(void) >= count and sum(start <= row < end for row in void) == count:
+            continue
         message, tokens = ingress.message(), sampled[start:end]
         message.MergeFromString(ids)
         for row in void:

@@ -27,6 +27,8 @@ from .worker_link import WorkerLink
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+# An ingress whose host vanishes closes no stream, and would keep its sequences running.
+_KEEPALIVE = (("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 20_000))
 
 
 class SchedulerService:
@@ -45,7 +47,8 @@ class SchedulerService:
         self._failed = asyncio.Event()
         self._flush_is_due = False
         self._server: grpc.aio.Server | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Task[object]] = set()
 
     async def start(self, bind_host: str) -> str:
         """Listens on a free port, and returns the address."""
@@ -60,14 +63,16 @@ class SchedulerService:
             ),
         }
         handler = grpc.method_handlers_generic_handler("podserve.Scheduler", methods)
-        self._server = grpc.aio.server(handlers=[handler], options=GRPC_OPTIONS)
+        self._server = grpc.aio.server(handlers=[handler], options=GRPC_OPTIONS + _KEEPALIVE)
         host = f"[{bind_host}]" if ":" in bind_host else bind_host
         port = self._server.add_insecure_port(f"{host}:0")
         await self._server.start()
-        self._own(asyncio.create_task(self._keep_time()))
+        self._tick()
         return f"{host}:{port}"
 
     async def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         if self._server is not None:
             await self._server.stop(grace=None)
         for task in self._tasks:
@@ -134,11 +139,10 @@ class SchedulerService:
         self._scheduler.fail_replica(replica, f"worker {rank} {how}", monotonic())
         self._flush_soon()
 
-    async def _keep_time(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._scheduler.tick(monotonic())
-            self._flush()
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        self._scheduler.tick(monotonic())
+        self._flush()
 
     def _flush_soon(self) -> None:
         """Events that are ready together share one decision, and one message to each ingress."""
@@ -162,11 +166,12 @@ class SchedulerService:
             self._failures[replica.id] = Failure(replica.id, replica.epoch, reason)
             self._failed.set()
 
-    def _own(self, task: asyncio.Task[None]) -> None:
+    def _own(self, task: asyncio.Task[object]) -> asyncio.Task[object]:
         self._tasks.add(task)
         task.add_done_callback(self._disown)
+        return task
 
-    def _disown(self, task: asyncio.Task[None]) -> None:
+    def _disown(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception() is not None:
             logger.error("A task of the scheduler failed", exc_info=task.exception())
@@ -193,7 +198,7 @@ class SchedulerService:
         ingress = self._scheduler.open_ingress()
         stream = self._streams[ingress] = IngressStream()
         tasks = [
-            asyncio.create_task(work)
+            self._own(asyncio.create_task(work))
             for work in (
                 self._read_ingress(ingress, first, context),
                 self._write_ingress(stream, context),

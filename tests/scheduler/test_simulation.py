@@ -5,9 +5,16 @@ from random import Random
 
 import pytest
 
+from podserve.scheduler import token_log
 from tests.support.simulation import Simulation
 from tests.support.standin_model import make_shapes
 from tests.support.traffic import submit_random
+
+
+@pytest.fixture(autouse=True)
+def short_token_log(monkeypatch):
+    """So that these short runs fill it many times."""
+    monkeypatch.setattr(token_log, "_CAPACITY", 100)
 
 
 def random_deployment(seed: int, replicas: int) -> Simulation:

@@ -9,6 +9,7 @@ from podserve.protos.sampling_pb2 import Sampling
 from podserve.protos.scheduler_pb2 import Cancel, Finish, FromIngress, Request, ToIngress
 from podserve.protos.shapes_pb2 import Shapes
 from podserve.scheduler.config import SchedulerConfig
+from podserve.scheduler.pages import PagePool
 from podserve.scheduler.scheduler import Scheduler
 from tests.support.simulated_hosts import SimulatedHosts
 from tests.support.standin_model import BROKEN_GRAMMAR, expected_answer
@@ -161,7 +162,7 @@ class Simulation:
         for replica in replicas:
             pool = replica.pool
             assert pool.available == pool.capacity
-            assert sorted(pool.take(pool.capacity)) == list(range(1, pool.capacity + 1))
+            assert sorted(_free_and_cached(pool)) == list(range(1, pool.capacity + 1))
             assert not replica.seats and not replica.tiles.has_work()
             assert not any(worker.model.slots for worker in self.hosts[replica.id].workers)
 
@@ -198,7 +199,8 @@ class Simulation:
                 worker.wire.append((message.step, returned))
             self.events["missed steps"] += rank is not None
             self.steps.append((replica.id, message.step))
-        for message in output.replies.values():
+        for ingress, message in output.replies.items():
+            assert ingress in self.ingresses and message.ByteSize()
             self._read(message)
         for replica, reason in output.failures:
             self.failures.append((replica.id, reason))
@@ -247,3 +249,12 @@ class Simulation:
             for worker in hosts.workers:
                 self.events["late results"] += sum(m.HasField("result") for m in worker.outbox)
             self._hear(replica, hosts)
+
+
+def _free_and_cached(pool: PagePool) -> list[int]:
+    pages, runs = list(pool._free), [pool._root]
+    for run in runs:
+        assert not run.users
+        pages += run.pages
+        runs += run.children.values()
+    return pages

@@ -1,0 +1,107 @@
+"""Requests that crash workers, and innocent ones that were there when workers died."""
+
+import pytest
+
+from podserve.protos.scheduler_pb2 import Finish
+from tests.support.simulation import Simulation
+from tests.support.standin_model import make_shapes
+
+POISON = [66] * 30
+
+
+def crashes_in_its_prompt(slot):
+    return slot.tokens[:30] == POISON
+
+
+def crashes_at_one_token(slot):
+    return crashes_in_its_prompt(slot) and slot.computed >= 50
+
+
+def crashes_whenever_it_decodes(slot):
+    return crashes_in_its_prompt(slot) and slot.computed > len(slot.tokens)
+
+
+def keep_busy(simulation, at_once):
+    while len(simulation.open) < at_once:
+        length = simulation.random.randint(5, 100)
+        simulation.submit([1, len(simulation.clients) % 100] * length, max_tokens=40)
+    simulation.advance()
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+@pytest.mark.parametrize(
+    ("is_poison", "spread"),
+    [(crashes_in_its_prompt, 1), (crashes_at_one_token, 2), (crashes_whenever_it_decodes, 2)],
+)
+def test_only_the_guilty_request_fails_and_it_is_refused_again(is_poison, spread, replicas):
+    simulation = Simulation(make_shapes(), replicas=replicas)
+    simulation.is_poison = is_poison
+    guilty = simulation.submit(POISON, max_tokens=100, sampling={"seed": 1})
+    while not guilty.finish:
+        keep_busy(simulation, 6)
+    crashed = [replica for replica, _ in simulation.failures]
+    again = simulation.submit(POISON, max_tokens=100, sampling={"seed": 2}, cache_salt=b"new")
+    simulation.finish(guilty, again)
+
+    assert guilty.finish.reason == again.finish.reason == Finish.REJECTED
+    assert "crashed" in again.finish.message
+    assert len(simulation.failures) == len(crashed) == spread + 2
+    assert len(set(crashed[spread:])) == 1
+
+
+def test_choices_and_retries_of_a_guilty_request_take_no_more_replicas():
+    simulation = Simulation(make_shapes(), replicas=4, rebuild=5.0)
+    simulation.is_poison = crashes_in_its_prompt
+    simulation.submit(POISON)
+    simulation.run_until(lambda: len(simulation.failures) == 2)
+    simulation.submit(POISON, n=3)
+    simulation.finish(*simulation.clients)
+    assert {client.finish.reason for client in simulation.clients} == {Finish.REJECTED}
+    assert len(simulation.failures) == 3
+
+
+@pytest.mark.parametrize("told_first", [True, False])
+def test_a_lost_node_blames_nobody(told_first):
+    simulation = Simulation(make_shapes(budget=16))
+    client = simulation.submit([1] * 200)
+    for _ in range(6):
+        simulation.run_until(lambda: any(r.seats for r in simulation.scheduler.replicas.values()))
+        simulation.advance()
+        events = [
+            lambda: simulation.kill(0),
+            lambda epoch=simulation.hosts[0].epoch: simulation.scheduler.report_lost_node(0, epoch),
+        ]
+        for event in reversed(events) if told_first else events:
+            event()
+        assert simulation.scheduler.num_suspects == 0
+    simulation.finish()
+    assert client.finish.failovers == 6
+
+
+def test_a_node_lost_during_a_trial_is_no_strike():
+    simulation = Simulation(make_shapes(budget=16))
+    client = simulation.submit([1] * 200)
+    for round in range(6):
+        simulation.run_until(lambda: any(r.seats for r in simulation.scheduler.replicas.values()))
+        simulation.advance()
+        epoch = simulation.hosts[0].epoch
+        simulation.kill(0)
+        if round:
+            simulation.scheduler.report_lost_node(0, epoch)
+    simulation.finish()
+    assert client.finish.failovers == 6
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("uptime", [(0.1, 0.1), (0.6, 0.6), (0.0, 3.0)], ids=str)
+def test_twenty_kills_under_32_streams_condemn_nobody(replicas, uptime):
+    simulation = Simulation(make_shapes(seqs=32, page_size=16), replicas=replicas, rebuild=0.5)
+    for _ in range(20):
+        while not simulation.scheduler.serving:
+            keep_busy(simulation, 32)
+        due = simulation.now + simulation.random.uniform(*uptime)
+        while simulation.now < due:
+            keep_busy(simulation, 32)
+        simulation.kill(simulation.random.choice(list(simulation.hosts)))
+    simulation.finish()
+    assert simulation.scheduler.stats.convictions == 0

@@ -1,0 +1,87 @@
+"""Images: pixel orders, the encoder's share of a step, and the cache of tiles."""
+
+from podserve.protos.scheduler_pb2 import Finish
+from tests.support.simulation import Simulation
+from tests.support.standin_model import make_shapes
+from tests.support.traffic import with_images
+
+
+def encoded_tiles(simulation):
+    return sum(len(encode.cache_tiles) for _, step in simulation.steps for encode in step.encodes)
+
+
+def test_the_prefix_cache_tells_images_apart():
+    simulation = Simulation(make_shapes(cached_tiles=8))
+    for colour in (b"red", b"blue", b"red"):
+        simulation.submit(**with_images(simulation, [1] * 7, (colour, 2), [2, 3]))
+        simulation.finish()
+    assert [client.finish.cached_tokens for client in simulation.clients] == [0, 4, 20]
+
+
+def test_an_image_is_ordered_and_encoded_once():
+    simulation = Simulation(make_shapes(budget=16, cached_tiles=8))
+    for texts in ([1, 2], [3]):
+        for text in texts:
+            simulation.submit(**with_images(simulation, [text], (b"red", 5), [2]))
+        simulation.finish()
+    assert (len(simulation.orders), encoded_tiles(simulation)) == (1, 5)
+
+
+def test_streams_decode_in_every_step_of_a_large_image():
+    simulation = Simulation(make_shapes(cached_tiles=17))
+    stream = simulation.submit([1, 2, 3], max_tokens=100)
+    simulation.run_until(lambda: stream.tokens)
+    simulation.submit(**with_images(simulation, (b"large", 17), [2]))
+    simulation.finish()
+    encoding = [step for _, step in simulation.steps if step.encodes]
+    assert len(encoding) == 9
+    assert all(step.decode_slots for step in encoding)
+
+
+def test_prompts_with_more_tiles_than_the_cache_do_not_deadlock():
+    simulation = Simulation(make_shapes(budget=16, cached_tiles=3))
+    images = [(bytes([name]), 2) for name in range(4)]
+    simulation.submit(**with_images(simulation, *images))
+    simulation.submit(**with_images(simulation, *reversed(images)))
+    simulation.finish()
+    assert encoded_tiles(simulation) >= 8
+
+
+def test_a_flood_keeps_to_the_pixel_budget_and_lets_text_pass():
+    simulation = Simulation(make_shapes(cached_tiles=40), pixel_budget_tiles=4)
+    simulation.delivers_pixels = False
+    for name in range(50):
+        simulation.submit(**with_images(simulation, (bytes([name]), 2), [2]))
+    text = simulation.submit([1, 2, 3])
+    simulation.run_until(lambda: text.finish)
+    assert len(simulation.orders) == 2
+    simulation.delivers_pixels = True
+    while simulation.open:
+        simulation.advance()
+        assert len(simulation.hosts[0].workers[0].model.pixels) <= 2
+    simulation.finish()
+
+
+def test_pixels_are_ordered_from_another_ingress_when_their_source_leaves():
+    simulation = Simulation(make_shapes(cached_tiles=8), ingresses=2)
+    simulation.delivers_pixels = False
+    first, second = [
+        simulation.submit(**with_images(simulation, [index], (b"red", 2)), ingress=index)
+        for index in range(2)
+    ]
+    simulation.run_for(0.2)
+    simulation.kill_ingress(0)
+    simulation.run_for(0.2)
+    assert [order.id for order in simulation.orders] == [first.request.id, second.request.id]
+    simulation.delivers_pixels = True
+    simulation.finish()
+
+
+def test_a_request_whose_pixels_never_come_ends():
+    simulation = Simulation(make_shapes(cached_tiles=8))
+    simulation.delivers_pixels = False
+    client = simulation.submit(**with_images(simulation, [1], (b"red", 2)))
+    simulation.finish(client)
+    assert client.finish.reason == Finish.UNAVAILABLE
+    assert len({order.ticket for order in simulation.orders}) == 3
+    assert not simulation.failures
