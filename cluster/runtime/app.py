@@ -12,8 +12,8 @@ from .front_door import serve_environment
 from .ingress import Ingress
 from .local_ray import DRAIN_SECONDS
 from .logs import publish_logs
-from .nodes import ingress_placement
 from .preparation import fit_to_cluster, with_keys
+from .survey import ingress_placement
 
 logger = logging.getLogger(__name__)
 

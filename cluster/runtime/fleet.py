@@ -12,7 +12,7 @@ from ..scheduling.roster import READY, Failure, ReplicaInfo
 from .charter import Charter
 from .crew import Outage
 from .directory import read_value, scheduler_name, supervisor_name, sweep, write_value
-from .nodes import Node
+from .node import Node
 from .placement import choose_nodes, describe_shortage
 from .replica import STARTING, WAITING, Replica
 from .reservation import Demand, Reservation

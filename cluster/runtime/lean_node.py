@@ -45,7 +45,7 @@ class LeanNode(Node):
             "_system_config": dict(SYSTEM_CONFIG) if is_head else None,
         }
         options = RayParams(**defaults | parameters)
-        super().__init__(options, head=is_head, shutdown_at_exit=False, ray_init_cluster=True)
+        super().__init__(options, head=is_head, shutdown_at_exit=False, ray_init_cluster=is_head)
 
     def start_api_server(self, **_: Any) -> None:
         """Ray starts this process even with the dashboard off, for usage statistics alone."""

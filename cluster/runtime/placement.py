@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from ..layout import Layout
 from ..tpus import Slice
-from .nodes import HOST_INDEX, SLICE_NAME, TPU_TYPE, Node
+from .node import HOST_INDEX, SLICE_NAME, TPU_TYPE, Node
 
 
 def worker_resources(layout: Layout) -> dict[str, float]:

@@ -45,7 +45,8 @@ def prepare(
 
 def fit_to_cluster(settings: Settings) -> Settings:
     """Fills in --tpu from the cluster's nodes: the machine that runs this may have no chips."""
-    from .nodes import TPU_TYPE, read_nodes
+    from .node import TPU_TYPE
+    from .survey import read_nodes
 
     if settings.tpu or settings.device == "cpu":
         return settings
@@ -65,8 +66,8 @@ def with_keys(settings: Settings) -> Settings:
 
 def _require_room(blueprint: Blueprint, replicas: int) -> None:
     """No node ever joins a private Ray, so there is nothing to wait for."""
-    from .nodes import read_nodes
     from .placement import choose_nodes
+    from .survey import read_nodes
 
     nodes = [replace(node, free=node.total) for node in read_nodes().values()]
     taken: list[str] = []

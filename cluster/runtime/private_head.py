@@ -18,8 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(cpus: int) -> None:
-    # Orphans come to this process instead of init, so none escapes the sweep.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     signal.signal(signal.SIGTERM, _leave)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     with os.fdopen(os.dup(1), "w") as parent, scratch_home():
@@ -33,7 +32,7 @@ def main(cpus: int) -> None:
             print("failed", *str(error).split(), file=parent, flush=True)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            _kill_descendants()
+            kill_descendants()
 
 
 def _start_head(cpus: int) -> str:
@@ -61,7 +60,12 @@ def _leave_with_parent() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _kill_descendants() -> None:
+def adopt_orphans() -> None:
+    """They then come to this process instead of init, so none escapes `kill_descendants`."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
     """A killed child leaves its own children to this process, so repeat until none is left."""
     while children := _children():
         for pid in children:

@@ -12,7 +12,7 @@ from ray.util.placement_group import (
 )
 
 from ..layout import Layout
-from .nodes import NODE_ID, TPU_TYPE, Node
+from .node import NODE_ID, TPU_TYPE, Node
 from .placement import worker_resources
 
 _STEP_ASIDE_SECONDS = 10.0

@@ -115,7 +115,7 @@ def _claim_cluster(settings: Settings) -> Settings:
 
     from . import front_door
     from .directory import remove_deployment, served_deployments
-    from .nodes import read_nodes
+    from .survey import read_nodes
 
     listening = front_door.check_vacancy(settings.host, settings.port)
     # What a deleted application left would go by itself soon, but may hold the name or the nodes.

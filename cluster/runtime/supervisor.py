@@ -18,9 +18,9 @@ from .charter import Charter
 from .directory import detached, remove_deployment, scheduler_name, supervisor_name
 from .fleet import Fleet
 from .logs import publish_logs
-from .nodes import control_placement, read_nodes
 from .replica import WAITING
 from .scheduler_actor import SchedulerActor
+from .survey import control_placement, read_nodes
 from .tenure import Tenure
 from .worker_actor import Progress
 

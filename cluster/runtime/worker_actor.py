@@ -83,7 +83,7 @@ class WorkerActor:
             self._state = replace(self._state, info=info)
 
     def _note_progress(self, label: str, done: int, total: int) -> None:
-        self._state = WorkerState(Progress(label, done, total))
+        self._state = WorkerState(Progress(label[:1].upper() + label[1:], done, total))
 
 
 def device_environment(layout: Layout) -> dict[str, str]:

@@ -1,37 +1,15 @@
 """A snapshot of Ray's nodes, and which of them the parts other than workers run on."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray._private import state
 from ray.util import accelerators
 
-NODE_ID = "ray.io/node-id"
-TPU_TYPE = "ray.io/tpu-pod-type"
-SLICE_NAME = "ray.io/tpu-slice-name"
-HOST_INDEX = "ray.io/tpu-worker-id"
+from .node import NODE_ID, Node
 
 _TPU_GENERATIONS = [value for name, value in vars(accelerators).items() if "_TPU_" in name]
 _OFF_TPUS = {"ray.io/accelerator-type": f"!in({','.join(_TPU_GENERATIONS)})"}
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    labels: Mapping[str, str]
-    total: Mapping[str, float]
-    free: Mapping[str, float]
-    draining: bool = False
-
-    @property
-    def is_head(self) -> bool:
-        return "node:__internal_head__" in self.total
-
-    @property
-    def has_tpu(self) -> bool:
-        return self.total.get("TPU", 0) > 0
 
 
 def read_nodes() -> dict[str, Node]:

@@ -1,0 +1,67 @@
+"""Rigs the real workers of a test cluster. Python imports this at start, from the nodes' path.
+
+Files in the folder TEST_RIG steer them:
+  slow     while it exists, each step takes longer, so that a fault can strike in mid-stream
+  stuck    while it exists, loading never ends
+  poison   holds token ids as JSON; a worker that admits that prompt dies
+Each worker writes PID.json there with its environment, and PID.graphs with the graphs that it ran.
+"""
+
+import importlib.abc
+import importlib.machinery
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+RIG = Path(os.environ["TEST_RIG"])
+
+
+def rig_runner(module):
+    run, load = module.Runner.run, module.Runner.load
+
+    def rigged_load(self, progress):
+        seen = {name: value for name, value in os.environ.items() if name.startswith("TPU_")}
+        (RIG / f"{os.getpid()}.json").write_text(json.dumps(seen))
+        while (RIG / "stuck").exists():
+            time.sleep(0.1)
+        load(self, progress)
+
+    def rigged_run(self, step, *arguments):
+        if (RIG / "poison").exists():
+            poison = json.loads((RIG / "poison").read_text())
+            if any(admission.tokens[: len(poison)] == poison for admission in step.admissions):
+                os._exit(1)
+        if (RIG / "slow").exists():
+            time.sleep(0.5)
+        return run(self, step, *arguments)
+
+    module.Runner.run, module.Runner.load = rigged_run, rigged_load
+
+
+def rig_programs(module):
+    run = module.Programs.run
+
+    def rigged_run(self, name, size, *inputs):
+        with (RIG / f"{os.getpid()}.graphs").open("a") as record:
+            print(name, size, file=record)
+        return run(self, name, size, *inputs)
+
+    module.Programs.run = rigged_run
+
+
+RIGS = {"podserve.worker.runner": rig_runner, "podserve.worker.programs": rig_programs}
+
+
+class Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name not in RIGS:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), RIGS[name](module))
+        return spec
+
+
+sys.meta_path.insert(0, Finder())
