@@ -55,7 +55,7 @@ class Hub:
 
 
 @contextmanager
-def serve_hub() -> Iterator[Hub]:
+def serve_hub(host: str = "127.0.0.1") -> Iterator[Hub]:
     hub = Hub()
 
     class Handler(BaseHTTPRequestHandler):
@@ -76,8 +76,8 @@ def serve_hub() -> Iterator[Hub]:
     class Server(ThreadingHTTPServer):
         request_queue_size = 64
 
-    with Server(("127.0.0.1", 0), Handler) as server:
-        hub.url = f"http://127.0.0.1:{server.server_port}"
+    with Server((host, 0), Handler) as server:
+        hub.url = f"http://{host}:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
