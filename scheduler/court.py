@@ -222,7 +222,7 @@ class Court:
         self.suspects = self._living_suspects()
 
     def _has_enough_strikes(self, suspect: Suspect) -> bool:
-        strikes = self._strikes.get(suspect.fingerprint, ())
+        strikes = self._strikes.get(suspect.fingerprint, [])
         if len(strikes) < _STRIKES:
             return False
         unrelated = sum(

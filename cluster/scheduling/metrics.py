@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
@@ -23,7 +23,8 @@ Labelled = list[tuple[dict[str, str], Any]]
 @dataclass(frozen=True)
 class Definition:
     name: str
-    kind: Literal["gauge", "counter", "histogram"]
+    # gauge, counter or histogram.
+    kind: str
     help: str
     # One value, or several with their labels.
     read: Callable[[Scheduler], float | Histogram | Labelled]
