@@ -69,7 +69,7 @@ def start_engine(
     """
     if ray_address is not None:
         settings = settings.model_copy(update={"ray_address": ray_address})
-    with prepare(settings, check) as (_, blueprint), Display() as display:
+    with prepare(settings, check) as blueprint, Display() as display:
         from .launch import Launch
 
         display.introduce(blueprint)

@@ -7,18 +7,19 @@ from typing import Any
 
 from ray import serve
 from ray.serve.context import _get_global_client
-from ray.serve.schema import ApplicationStatus
+from ray.serve.schema import ApplicationStatus, ProxyStatus
 
 from ...worker.errors import StartError
 from .directory import kill_ingress
-from .local_ray import DRAIN_SECONDS, SERVE_SETTINGS, is_loopback
+from .local_ray import DRAIN_SECONDS, SERVE_PATIENCE, SERVE_SETTINGS, is_loopback
 
 logging.getLogger("ray.serve").setLevel(logging.ERROR)
 
 
 def serve_environment(inherited: bool) -> dict[str, Any]:
     """A runtime environment with Serve's settings. The actors of a private Ray inherit them."""
-    settings = {name: os.environ.get(name, value) for name, value in SERVE_SETTINGS.items()}
+    defaults = SERVE_SETTINGS | SERVE_PATIENCE
+    settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return {} if inherited else {"env_vars": settings}
 
 
@@ -49,7 +50,7 @@ def check_vacancy(host: str, port: int) -> bool:
 def open_front_door(
     application: serve.Application, name: str, host: str, port: int, environment: dict[str, Any]
 ) -> None:
-    """Returns once the proxy listens. The ingress starts in the background."""
+    """Starts the proxy. The ingress starts in the background."""
     try:
         serve.start(
             proxy_location="HeadOnly" if is_loopback(host) else "EveryNode",
@@ -57,6 +58,9 @@ def open_front_door(
             logging_config={"enable_access_log": False},
             controller_options={"runtime_env": environment} if environment else None,
         )
+    except TimeoutError:
+        # The proxy is only slow, and `is_running` waits for it.
+        pass
     except Exception as error:
         cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
         raise StartError(f"Ray Serve cannot listen on {host}:{port}: {cause[0]}") from error
@@ -73,11 +77,13 @@ def is_deployed(name: str) -> bool:
 
 def is_running(name: str) -> bool:
     """Raises StartError if Serve has given up on it."""
-    status = serve.status().applications.get(name)
+    overview = serve.status()
+    status = overview.applications.get(name)
     if status is not None and status.status == ApplicationStatus.DEPLOY_FAILED:
         messages = [each.message for each in status.deployments.values()] or [status.message]
         raise StartError(f"The ingress did not start: {messages[0].strip()[-500:]}")
-    return status is not None and status.status == ApplicationStatus.RUNNING
+    listens = ProxyStatus.HEALTHY in overview.proxies.values()
+    return listens and status is not None and status.status == ApplicationStatus.RUNNING
 
 
 def drain(name: str) -> None:

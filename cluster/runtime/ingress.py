@@ -21,6 +21,8 @@ from .tenure import HEARTBEAT_SECONDS
 
 logger = logging.getLogger(__name__)
 
+_CONNECT_SECONDS = 20.0
+
 
 class Ingress:
     async def __init__(self, blueprint: Blueprint, launched: str | None) -> None:
@@ -67,7 +69,9 @@ class Ingress:
                 logger.info(line.removesuffix(": "))
             said = news
             await asyncio.sleep(0.5)
-        await self._link.wait_until_serving()
+        # An ingress that restarts during an outage must come up all the same, to say 503.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._link.wait_until_serving(), _CONNECT_SECONDS)
 
     async def _hold_deployment(self) -> None:
         while True:

@@ -4,15 +4,14 @@ Ray has no options for this, so it leans on the internals of the Ray version tha
 Import it only after `keep_ray_local`, in a process that does nothing else with Ray.
 """
 
-import random
-import socket
-from contextlib import suppress
 from typing import Any
 
 from ray import _raylet
 from ray._private import utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+
+from .ports import free_port
 
 SYSTEM_CONFIG = {
     # Nothing reads these here, and their loops would share cores with the model.
@@ -24,9 +23,6 @@ SYSTEM_CONFIG = {
     "agent_register_timeout_ms": 600_000,
     "health_check_timeout_ms": 60_000,
 }
-
-# Below the range that the kernel hands out, so that a free one is still free a moment later.
-_PORTS = range(20_000, 32_000)
 
 
 class LeanNode(Node):
@@ -41,7 +37,7 @@ class LeanNode(Node):
             "object_store_memory": 100 << 20,
             "include_dashboard": False,
             "no_monitor": True,
-            "runtime_env_agent_port": _free_port(),
+            "runtime_env_agent_port": free_port(),
             "_system_config": dict(SYSTEM_CONFIG) if is_head else None,
         }
         options = RayParams(**defaults | parameters)
@@ -57,11 +53,3 @@ class LeanNode(Node):
             name = getattr(native, f"{port}_PORT_NAME")
             native.persist_port(self.get_session_dir_path(), self.node_id, name, -1)
         super().start_raylet(*arguments, **options)
-
-
-def _free_port() -> int:
-    for port in random.sample(_PORTS, 100):
-        with suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", port))
-            return port
-    return 0

@@ -27,6 +27,11 @@ DRAIN_SECONDS = 300
 
 # Serve's fast path, but with its proxy: direct ingress would give each replica a port of its own.
 SERVE_SETTINGS = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
+# Serve would replace a proxy that is slow to start or to answer, and so cut all of its streams.
+SERVE_PATIENCE = {
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+}
 
 _DRIVER_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -36,7 +41,7 @@ _DRIVER_SETTINGS = {
 }
 # In spite of its name this also holds on Linux: Ray binds loopback and looks up no route.
 _LOOPBACK_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-NO_TPU_SETTINGS = {"TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu"}
+_NO_TPU_SETTINGS = {"TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu"}
 
 # Where libraries keep the user's files, so that they still find them under another HOME.
 _PLACES_IN_HOME = {
@@ -52,13 +57,13 @@ _PLACES_IN_HOME = {
 def keep_ray_local() -> None:
     """Set up this process and its children for a cluster that never leaves this machine."""
     _apply(_DRIVER_SETTINGS | _LOOPBACK_SETTINGS)
-    for name, value in SERVE_SETTINGS.items():
+    for name, value in (SERVE_SETTINGS | SERVE_PATIENCE).items():
         os.environ.setdefault(name, value)
     # Each Serve replica opens a port on all interfaces, so authentication stays on. Without a
     # token, Ray would write one into the home folder.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     if not _has_tpu_device():
-        os.environ.update(NO_TPU_SETTINGS)
+        os.environ.update(_NO_TPU_SETTINGS)
 
 
 @contextmanager
@@ -131,11 +136,11 @@ class RaySession:
         # Ray would print every death of an actor or node, which podserve reports in its own words.
         vars(sys.modules["ray._private.worker"])["_worker_logs_enabled"] = False
         handler = signal.getsignal(signal.SIGTERM)
+        self._connected = True
         try:
             ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise StartError(f"Cannot join the Ray cluster at {address}: {error}") from error
-        self._connected = True
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
         return self

@@ -20,9 +20,9 @@ _HELPER_PROCESSES = 2
 
 @contextmanager
 def prepare(
-    settings: Settings, check: Callable[[Blueprint], None], *, extra_processes: int = 0
-) -> Iterator[tuple[RaySession, Blueprint]]:
-    """Calls `check` before it waits for Ray. Raises StartError."""
+    settings: Settings, check: Callable[[Blueprint], None], extra_processes: int = 0
+) -> Iterator[Blueprint]:
+    """Inside, Ray is connected. `check` is called before the wait for that. Raises StartError."""
     replicas = 1 if settings.replicas == "auto" else settings.replicas
     workers = replicas * make_layout(settings).workers_per_replica
     session = RaySession(settings.ray_address, workers + _HELPER_PROCESSES + extra_processes)
@@ -40,7 +40,7 @@ def prepare(
         session.connect()
         if session.is_private:
             _require_room(blueprint, replicas)
-        yield session, blueprint
+        yield blueprint
 
 
 def fit_to_cluster(settings: Settings) -> Settings:

@@ -1,12 +1,10 @@
 """`podserve serve`: start everything, say where it listens, and end it all on a signal."""
 
-import errno
 import json
 import shlex
 import signal
-import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from ...worker.errors import StartError
@@ -14,6 +12,7 @@ from ..blueprint import Blueprint
 from ..settings import API_KEY_VARIABLE, Settings
 from .display import Display
 from .local_ray import RaySession, is_loopback
+from .ports import claim_port
 from .preparation import prepare
 
 if TYPE_CHECKING:
@@ -27,27 +26,36 @@ _SAME_SIGNAL_SECONDS = 1.0
 
 def run_server(settings: Settings, detach: bool) -> None:
     """Returns when the server has stopped or, with `detach`, is warm. Raises StartError."""
-    if RaySession(settings.ray_address).is_private:
-        if detach:
-            raise StartError(
-                "--detach leaves the server on a Ray cluster, and none is named. Run it with "
-                "`ray job submit`, or give --ray-address."
-            )
-        settings = _with_free_port(settings)
+    private = RaySession(settings.ray_address).is_private
+    if private and detach:
+        raise StartError(
+            "--detach leaves the server on a Ray cluster, and none is named. Run it with "
+            "`ray job submit`, or give --ray-address."
+        )
     _interrupt_on_signals()
-    with suppress(KeyboardInterrupt), Display() as display:
-        display.stage("Starting Ray and reading the model")
-        # Serve's controller, its proxy and the ingress replicas are processes too.
-        extra = 2 + settings.ingress_replicas
-        with prepare(settings, display.introduce, extra_processes=extra) as (session, blueprint):
-            _serve(blueprint, session.is_private, detach, display)
+    try:
+        with ExitStack() as stack:
+            if private:
+                settings = _claim_port(settings, stack)
+            display = stack.enter_context(Display())
+            display.stage(f"{'Starting' if private else 'Joining'} Ray and reading the model")
+            # Serve's controller, its proxy and the ingress replicas are processes too.
+            extra = 2 + settings.ingress_replicas
+            blueprint = stack.enter_context(prepare(settings, display.introduce, extra))
+            settings = blueprint.settings if private else _claim_cluster(blueprint.settings, stack)
+            _serve(blueprint, settings, private, detach, display)
+    except KeyboardInterrupt:
+        if detach:
+            raise StartError("The start was interrupted, and nothing is left running.") from None
 
 
-def _serve(blueprint: Blueprint, private: bool, detach: bool, display: Display) -> None:
+def _serve(
+    blueprint: Blueprint, settings: Settings, private: bool, detach: bool, display: Display
+) -> None:
+    """`settings` has the port that was chosen."""
     from . import front_door
     from .launch import Launch
 
-    settings = blueprint.settings if private else _claim_cluster(blueprint.settings)
     if not is_loopback(settings.host) and not settings.api_keys:
         display.say(
             f"Warning: anyone who can reach {settings.host}:{settings.port} can use the model. "
@@ -110,7 +118,7 @@ def _greeting(blueprint: Blueprint, settings: Settings, seconds: float) -> str:
     )
 
 
-def _claim_cluster(settings: Settings) -> Settings:
+def _claim_cluster(settings: Settings, stack: ExitStack) -> Settings:
     import ray
 
     from . import front_door
@@ -123,29 +131,14 @@ def _claim_cluster(settings: Settings) -> Settings:
         if application == APPLICATION:
             remove_deployment(deployment)
     on_head = read_nodes()[ray.get_runtime_context().get_node_id()].is_head
-    return (
-        _with_free_port(settings) if not listening and (on_head or not settings.port) else settings
-    )
+    if listening or (settings.port and not on_head):
+        return settings
+    return _claim_port(settings, stack)
 
 
-def _with_free_port(settings: Settings) -> Settings:
-    """Serve's proxy shares a port that another Serve has, so it would not notice a clash."""
-    host, port = settings.host, settings.port
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-            return settings.model_copy(update={"port": probe.getsockname()[1]})
-    except (OSError, TypeError, ValueError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartError(
-                f"Port {port} of {host} is in use. End what listens there, or choose another "
-                "with --port."
-            ) from None
-        cause = getattr(error, "strerror", None) or error
-        raise StartError(
-            f"Cannot listen on {host}:{port}: {cause}. Check --host and --port."
-        ) from None
+def _claim_port(settings: Settings, stack: ExitStack) -> Settings:
+    port = stack.enter_context(claim_port(settings.host, settings.port))
+    return settings.model_copy(update={"port": port})
 
 
 def _interrupt_on_signals() -> None:

@@ -9,15 +9,11 @@ from typing import Any
 import ray
 
 from ...worker.errors import StartError
-from ..layout import Layout
 from ..scheduling.roster import WorkerInfo
 from .charter import Charter
-from .local_ray import NO_TPU_SETTINGS
 from .logs import publish_logs
 
 logger = logging.getLogger(__name__)
-
-_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class WorkerActor:
 
     def __init__(self, charter: Charter, epoch: int, rank: int) -> None:
         publish_logs()
-        os.environ.update(charter.hub_environment | device_environment(charter.blueprint.layout))
+        os.environ.update(charter.hub_environment)
         self._charter, self._epoch, self._rank = charter, epoch, rank
         self._state = WorkerState()
         self._loading: asyncio.Task[None] | None = None
@@ -84,22 +80,3 @@ class WorkerActor:
 
     def _note_progress(self, label: str, done: int, total: int) -> None:
         self._state = WorkerState(Progress(label[:1].upper() + label[1:], done, total))
-
-
-def device_environment(layout: Layout) -> dict[str, str]:
-    """What libtpu must be told before it loads. Ray has already hidden other workers' chips."""
-    if layout.device == "cpu":
-        return NO_TPU_SETTINGS
-    assert layout.tpu is not None
-    if layout.tensor_parallel_size == layout.tpu.chips:
-        return {}
-    # A worker with a part of a slice is a world of its own, or it would wait for the other hosts.
-    bounds = _CHIP_BOUNDS[layout.chips_per_worker]
-    return {
-        "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
-        "TPU_HOST_BOUNDS": "1,1,1",
-        "TPU_PROCESS_BOUNDS": "1,1,1",
-        "TPU_WORKER_ID": "0",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-    }
