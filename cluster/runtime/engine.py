@@ -39,6 +39,12 @@ class Engine:
 
         return SchedulerLink(self._charter.hello, partial(locate_scheduler, self._charter.name))
 
+    def is_gone(self) -> bool:
+        """Whether it was stopped for good. A supervisor that restarts keeps its name."""
+        from .directory import find_actor, supervisor_name
+
+        return find_actor(supervisor_name(self._charter.name)) is None
+
     async def status(self, seconds: float) -> dict[str, Any]:
         """The body of /status. Raises StartError if the scheduler is away for `seconds`."""
         from ..frontend.errors import ApiError
