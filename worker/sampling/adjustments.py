@@ -29,7 +29,7 @@ def penalize(logits: torch.Tensor, history: torch.Tensor, penalties: torch.Tenso
     """penalties: [rows, 3]. Repetition counts the prompt too; frequency and presence do not."""
     repetition, frequency, presence = penalties.split(1, dim=1)
     repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-    counts = (history >> 1).float()
+    counts = (history & ~1).float() * 0.5
     return torch.where(history > 0, repeated, logits) - frequency * counts - presence * (counts > 0)
 
 
@@ -37,5 +37,6 @@ def apply_mask(logits: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
     """words: [rows, ceil(vocabulary / 32)] in int32, with a set bit for each allowed token."""
     rows, size = logits.shape
     bits = torch.arange(32, dtype=torch.int32, device=logits.device)
-    allowed = ((words.unsqueeze(-1) >> bits) & 1).reshape(rows, -1)[:, :size]
+    # Not `>>`, which torch_xla lowers to a division.
+    allowed = (torch.bitwise_right_shift(words.unsqueeze(-1), bits) & 1).reshape(rows, -1)[:, :size]
     return torch.where(allowed > 0, logits, -torch.inf)

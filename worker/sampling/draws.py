@@ -86,7 +86,13 @@ def _gumbel(keys: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
-    """MurmurHash3's finalizer. int32 wraps as uint32 does, but its shifts need a mask."""
-    x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - (1 << 32))
-    x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - (1 << 32))
-    return x ^ ((x >> 16) & 0xFFFF)
+    """MurmurHash3's finalizer, in int32, whose products wrap as those of uint32 do."""
+    x = _fold_down(x, 16) * (0x85EBCA6B - (1 << 32))
+    x = _fold_down(x, 13) * (0xC2B2AE35 - (1 << 32))
+    return _fold_down(x, 16)
+
+
+def _fold_down(x: torch.Tensor, bits: int) -> torch.Tensor:
+    # Not `>>`, which torch_xla lowers to a division. The mask clears the copies of the sign.
+    shifted = torch.bitwise_right_shift(x, torch.full_like(x, bits))
+    return x ^ (shifted & ((1 << (32 - bits)) - 1))
