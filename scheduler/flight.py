@@ -5,6 +5,7 @@ from array import array
 from ..protos.worker_pb2 import StepResult
 from .lanes import Lane, Rows
 from .seat import Seat
+from .token_log import SLOT_TYPE
 
 
 class Flight:
@@ -18,7 +19,7 @@ class Flight:
     def __init__(self, number: int) -> None:
         self.number = number
         # The slot of each sampling row.
-        self.slots = array("i")
+        self.slots = array(SLOT_TYPE)
         self.rows: list[Rows] = []
         # Seats with a chunk in the step; those whose last chunk it is; those that it completes.
         self.chunks: list[Seat] = []

@@ -5,6 +5,7 @@ from .sequence import Sequence
 from .stats import Stats
 
 Reason = Finish.Reason
+SUCCESSES = STOP, LENGTH = Finish.STOP, Finish.LENGTH
 
 
 class Ingress:
@@ -45,8 +46,5 @@ class Ingress:
         )
         self._stats.finishes[reason] += 1
         if reason in SUCCESSES:
-            age = sequence.request.age_seconds + now - sequence.arrived_at
+            age = sequence.age + now - sequence.arrived_at
             self._stats.end_to_end.observe(age)
-
-
-SUCCESSES = (Finish.STOP, Finish.LENGTH)

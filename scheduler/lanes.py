@@ -11,6 +11,7 @@ from collections import defaultdict
 from ..protos.scheduler_pb2 import ToIngress
 from .ingress import Ingress
 from .seat import Seat
+from .token_log import SLOT_TYPE
 
 # Consecutive sampling rows of a step that belong to one ingress: their number, and a serialized
 # ToIngress with their ids, which is far quicker to parse than a list is to convert.
@@ -23,7 +24,7 @@ class _Group:
     __slots__ = ("ids", "message", "rows", "slots")
 
     def __init__(self) -> None:
-        self.slots = array("i")
+        self.slots = array(SLOT_TYPE)
         self.message = ToIngress()
         self.ids = self.message.ids
         # None when the rows have changed since the last turn.

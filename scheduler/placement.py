@@ -37,6 +37,8 @@ class Placement:
         queue = self._queue
         if not queue.size:
             return
+        if not self._open and self._last_priority <= queue.least_priority:
+            return
         passed: list[Sequence] = []
         with_images = True
         while len(passed) < _MAX_PASSED and (sequence := queue.first(with_images)):

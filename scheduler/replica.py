@@ -1,6 +1,6 @@
 """One replica in one epoch: who sits in its slots, and what they hold."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from enum import Enum, auto
 
@@ -65,7 +65,7 @@ class Replica:
         # By slot, in the order of admission. Every decoding seat takes a token of the budget.
         self.seats: dict[int, Seat] = {}
         self._free_slots = list(reversed(range(min(shapes.max_num_seqs, self.budget))))
-        self.log = TokenLog(self.seats.values())
+        self.log = TokenLog(len(self._free_slots), self.seats.values())
         # By slot, and only in a pipeline.
         self.last_samples: dict[int, int] = {}
         # Seats with chunks left to schedule, in the order in which they are served.
@@ -75,7 +75,7 @@ class Replica:
         self.lanes = [Lane(shapes.page_size) for _ in range(config.num_stages)]
         self.ready_lanes = deque(self.lanes)
         self.stop_tokens: set[int] = set()
-        self._stop_sets: Counter[frozenset[int]] = Counter()
+        self._stop_sets: dict[frozenset[int], int] = {}
 
         self.last_step = 0
         self.flights: deque[Flight] = deque()
@@ -131,12 +131,13 @@ class Replica:
         self.prefilling.append(seat)
         if len(self.prefilling) > 1:
             self.prefilling.sort(key=lambda seat: seat.sequence.priority)
-        if seat.samples and sequence.request.sampling.grammar:
+        if seat.samples and sequence.has_grammar:
             seat.awaited_grammars = frozenset(range(self.config.num_workers))
         if sequence.images:
             self.tiles.ask(seat)
-        self._stop_sets[sequence.stops] += 1
-        self.stop_tokens |= sequence.stops
+        users = self._stop_sets[sequence.stops] = self._stop_sets.get(sequence.stops, 0) + 1
+        if users == 1:
+            self.stop_tokens |= sequence.stops
         if sequence.placed_at is None:
             sequence.placed_at = now
             sequence.cached_tokens = min(seat.computed, sequence.prompt_length)
@@ -225,7 +226,7 @@ class Replica:
         return False
 
     def _forget_stops(self, stops: frozenset[int]) -> None:
-        self._stop_sets[stops] -= 1
-        if not self._stop_sets[stops]:
+        users = self._stop_sets[stops] = self._stop_sets[stops] - 1
+        if not users:
             del self._stop_sets[stops]
             self.stop_tokens = set[int]().union(*self._stop_sets)

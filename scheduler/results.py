@@ -7,7 +7,7 @@ from ..protos.scheduler_pb2 import Finish, ToIngress
 from ..protos.worker_pb2 import StepResult
 from .crew import ReplicaFault
 from .flight import Flight
-from .ingress import Reason
+from .ingress import LENGTH, STOP, Reason
 from .replica import Replica
 from .seat import Seat
 
@@ -48,10 +48,10 @@ def _land(replica: Replica, flight: Flight, result: StepResult, now: float) -> N
         if not seat.gone:
             _note_prefilled(replica, seat, now)
     for seat in stopped:
-        _finish(replica, seat, Finish.STOP, now)
+        _finish(replica, seat, STOP, now)
     for seat in flight.ending:
         if not seat.gone:
-            _finish(replica, seat, Finish.LENGTH, now)
+            _finish(replica, seat, LENGTH, now)
     for seat in flight.releases:
         replica.release_pages(seat)
     if flight.freed_pixel_tiles:
@@ -143,9 +143,9 @@ def _note_prefilled(replica: Replica, seat: Seat, now: float) -> None:
     if sequence.first_token_at is None:
         sequence.first_token_at = now
         # With output from an earlier scheduler, the client had its first token long ago.
-        if not sequence.request.output:
+        if sequence.submitted_length == sequence.prompt_length:
             stats.prompt_tokens += sequence.prompt_length
-            stats.first_token.observe(sequence.request.age_seconds + now - sequence.arrived_at)
+            stats.first_token.observe(sequence.age + now - sequence.arrived_at)
     if sequence.last_token_at is not None:
         stats.inter_token.observe(now - sequence.last_token_at)
     sequence.last_token_at = now

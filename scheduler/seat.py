@@ -34,7 +34,7 @@ class Seat:
         self.prefill_end = sequence.prefill_length()
         self.samples = self.prefill_end == len(sequence.tokens)
         # How much of the replica's log of tokens is in `sequence.tokens`.
-        self.collected = len(replica.log.tokens)
+        self.collected = replica.log.end
         # The images that its remaining chunks need, in order.
         self.images: list[ImageUse] = []
 

@@ -4,8 +4,6 @@ from array import array
 from hashlib import sha256, shake_128
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ..protos.sampling_pb2 import Sampling
 from ..protos.scheduler_pb2 import Request
 from ..protos.shapes_pb2 import Shapes
@@ -54,16 +52,23 @@ class Sequence:
         self.priority = request.priority
         self.tier = URGENT if request.resumed else ORDINARY
         self.salt = request.cache_salt
-        self.images = [(image.digest, image.tile_starts[:]) for image in request.images[:]]
-        if self.images and shapes.page_size * TOKEN_BYTES < _SAFE_HASH_BYTES:
-            self.salt += b"".join(digest for digest, _ in self.images)
+        self.age = request.age_seconds
+        self.has_grammar = bool(sampling.grammar)
+        # Each image's digest, and where its tiles start.
+        self.images: list[tuple[bytes, list[int]]] = []
+        if request.images:
+            self.images = [(image.digest, image.tile_starts[:]) for image in request.images]
+            if shapes.page_size * TOKEN_BYTES < _SAFE_HASH_BYTES:
+                self.salt += b"".join(digest for digest, _ in self.images)
         self._shapes = shapes
         self.stops = frozenset(sampling.stop_tokens[:])
 
         # The prompt, then the output. While it is seated, the latest are in its replica's log.
-        self.tokens = array("I", np.asarray(request.prompt, np.uint32).tobytes())
+        self.tokens = array("I", request.prompt[:])
         self.prompt_length = len(self.tokens)
-        self.tokens.extend(request.output[:])
+        if request.output:
+            self.tokens.fromlist(request.output[:])
+        self.submitted_length = len(self.tokens)
         self.max_length = self.prompt_length + request.max_tokens
         # The first position that needs a score, or the prompt's length if none does.
         self.score_from = self.prompt_length

@@ -10,47 +10,45 @@ from collections.abc import Iterable
 import numpy as np
 
 from .seat import Seat
-from .sequence import TOKEN_BYTES
 
-_CAPACITY = 1 << 14
-_VOID = -1
+# The log holds between one and two times this many tokens for each slot.
+_STEPS = 256
+# A slot number in 16 bits, of which the highest marks a void row.
+SLOT_TYPE = "H"
+_VOID = 0xFFFF
+_SLOT, _TOKEN = np.dtype(np.uint16), np.dtype(np.uint32)
 
 
 class TokenLog:
-    def __init__(self, seats: Iterable[Seat]) -> None:
+    def __init__(self, num_slots: int, seats: Iterable[Seat]) -> None:
         self._seats = seats
-        self._slots = array("i")
-        self.tokens = array("I")
+        self._kept = _STEPS * num_slots
+        self._slots = array(SLOT_TYPE)
+        self._tokens = array("I")
+        # Positions count from the first token ever. The log holds those from `_start` to `end`.
+        self._start = self.end = 0
 
     def write(self, slots: "array[int]", tokens: list[int], void_rows: list[int]) -> None:
-        if len(self.tokens) > _CAPACITY:
-            self._hand_out()
         self._slots += slots
-        self.tokens.fromlist(tokens)
+        self._tokens.fromlist(tokens)
+        self.end += len(tokens)
         for row in void_rows:
             self._slots[row - len(slots)] = _VOID
+        if self.end - self._start > 2 * self._kept:
+            self._drop_oldest()
 
     def collect(self, seat: Seat) -> None:
         """Brings the tokens of the seat's sequence up to date."""
-        start, seat.collected = seat.collected, len(self.tokens)
-        if start < seat.collected:
-            is_own = np.frombuffer(self._slots, np.int32)[start:] == seat.slot
-            own = np.frombuffer(self.tokens, np.uint32)[start:][is_own]
-            seat.sequence.tokens.frombytes(own.tobytes())
+        if seat.collected < self.end:
+            first, seat.collected = seat.collected - self._start, self.end
+            slots = np.frombuffer(self._slots, _SLOT, -1, first * _SLOT.itemsize)
+            tokens = np.frombuffer(self._tokens, _TOKEN, -1, first * _TOKEN.itemsize)
+            (own,) = (slots == seat.slot).nonzero()
+            seat.sequence.tokens.frombytes(tokens[own].tobytes())
 
-    def _hand_out(self) -> None:
-        """Gives all seats their tokens at once, and empties the log."""
-        slots = np.array(self._slots)
-        # Entries from before a seat's last collection are not its own, or it has them.
-        starts = {seat.slot: seat.collected for seat in self._seats}
-        first = np.full(max(slots.max(), *starts, 0) + 2, len(slots))
-        first[list(starts)] = list(starts.values())
-        fresh = np.arange(len(slots)) >= first[slots]
-        slots = slots[fresh]
-        order = np.argsort(slots.astype(np.min_scalar_type(len(first))), kind="stable")
-        by_slot = np.array(self.tokens)[fresh][order].tobytes()
-        ends = [0, *(np.bincount(slots, minlength=len(first)).cumsum() * TOKEN_BYTES).tolist()]
+    def _drop_oldest(self) -> None:
         for seat in self._seats:
-            seat.sequence.tokens.frombytes(by_slot[ends[seat.slot] : ends[seat.slot + 1]])
-            seat.collected = 0
-        del self._slots[:], self.tokens[:]
+            if seat.collected < self._start + self._kept:
+                self.collect(seat)
+        del self._slots[: self._kept], self._tokens[: self._kept]
+        self._start += self._kept

@@ -12,6 +12,8 @@ Entry = tuple[int, int, int, Sequence]
 class WaitingQueue:
     def __init__(self) -> None:
         self.size = 0
+        # No sequence in the queue has a lower one.
+        self.least_priority = 0
         # Sequences without images, and those with: text passes pictures that wait for an encoder.
         self._heaps: tuple[list[Entry], list[Entry]] = ([], [])
         self._priorities: Counter[int] = Counter()
@@ -22,6 +24,8 @@ class WaitingQueue:
         sequence.queued = True
         self.size += 1
         self._priorities[sequence.priority] += 1
+        if self.size == 1 or sequence.priority < self.least_priority:
+            self.least_priority = sequence.priority
 
     def first(self, with_images: bool = True) -> Sequence | None:
         for heap in self._heaps:

@@ -14,7 +14,7 @@ from tests.support.traffic import submit_random
 @pytest.fixture(autouse=True)
 def short_token_log(monkeypatch):
     """So that these short runs fill it many times."""
-    monkeypatch.setattr(token_log, "_CAPACITY", 100)
+    monkeypatch.setattr(token_log, "_STEPS", 3)
 
 
 def random_deployment(seed: int, replicas: int) -> Simulation:
