@@ -9,6 +9,7 @@ from ..protos.worker_pb2 import Step, StepResult
 from .buffers import Buffers, Sequences
 from .config import WorkerConfig
 from .device import Device
+from .images import TileBuffers
 from .pixels import PixelStore
 from .programs import Programs, Progress
 from .results import PendingStep
@@ -23,6 +24,8 @@ class Runner:
         self.programs = Programs(config, device)
         self.slots = Slots(config.shapes)
         self.buffers = Buffers(config)
+        vision = config.spec.vision if config.is_first_stage else None
+        self.tile_buffers = vision and TileBuffers(vision, config.shapes.tile_buckets[-1])
         self.sampler = Sampler(config, self.programs, self.slots)
         # Called from any thread, with a step's number and the slot that it admitted.
         self.on_grammar_ready: Callable[[int, int], None] = lambda step, slot: None
@@ -41,6 +44,7 @@ class Runner:
         pending = PendingStep(result, self._config.spec.decoder.vocab_size)
         with self.programs.watching(f"step {step.number}"):
             self._update_slots(step)
+            self._encode(step)
             self._pixels.drop(step.dropped_tickets)
             if step.token_bucket:
                 self._compute(step, incoming, pending)
@@ -58,6 +62,12 @@ class Runner:
                 self.sampler.admit(admission, grammar_ready)
             elif admission.sampling.grammar:
                 grammar_ready(admission.slot)
+
+    def _encode(self, step: Step) -> None:
+        if self.tile_buffers:
+            for encode in step.encodes:
+                inputs = self.tile_buffers.for_encode(encode, self._pixels[encode.ticket])
+                self.programs.run("encode", encode.tile_bucket, *inputs)
 
     def _compute(self, step: Step, incoming: torch.Tensor | None, pending: PendingStep) -> None:
         run, bucket = self.programs.run, step.token_bucket
