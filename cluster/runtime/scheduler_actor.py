@@ -46,7 +46,9 @@ class SchedulerActor:
     async def _start(self) -> str:
         # Only this process needs the scheduler's code; the supervisor imports this module too.
         from ..scheduling.service import SchedulerService
+        from ..scheduling.tuning import collect_garbage_rarely
 
+        collect_garbage_rarely()
         node = ray.get_runtime_context().get_node_id()
         self._service = SchedulerService(self._charter.blueprint, self._charter.secret, node)
         return await self._service.start(ray.util.get_node_ip_address())

@@ -21,7 +21,7 @@ from .ingress_stream import IngressStream
 from .metrics import render_metrics
 from .roster import READY, Failure, ReplicaInfo
 from .status import build_status
-from .tuning import collect_garbage_rarely, scheduler_config
+from .tuning import scheduler_config
 from .worker_link import WorkerLink
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,6 @@ class SchedulerService:
 
     async def start(self, bind_host: str) -> str:
         """Listens on a free port, and returns the address."""
-        collect_garbage_rarely()
         methods = {
             # Replies are serialized when they are queued, so that a backlog has a known size.
             "Generate": grpc.stream_stream_rpc_method_handler(

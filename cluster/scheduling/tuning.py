@@ -35,6 +35,7 @@ def collect_garbage_rarely() -> None:
     """A full collection walks every sequence while all devices wait, and finds next to nothing.
 
     Only a failed replica leaves cycles behind. With these thresholds a steady load, which frees as
-    many objects as it makes, causes no collection at all.
+    many objects as it makes, causes no collection at all. Call it only in a process that the
+    scheduler has to itself.
     """
     gc.set_threshold(100_000, 10, 10)
