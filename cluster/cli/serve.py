@@ -1,6 +1,8 @@
 """`podserve serve`."""
 
-from typing import Annotated
+import os
+import sys
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +21,14 @@ def serve(settings: Settings, detach: Annotated[bool, _Detach] = False) -> None:
     It joins the Ray cluster at --ray-address or RAY_ADDRESS, or else starts a private local one.
     Ctrl-C or SIGTERM ends it once its open requests have finished.
     """
+    _hide_torch()
     from ..runtime.server import run_server
 
     run_server(settings, detach)
+
+
+def _hide_torch() -> None:
+    """transformers imports it to read a config: seconds for which every other part would wait."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

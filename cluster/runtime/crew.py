@@ -16,7 +16,7 @@ from .reservation import Reservation
 from .worker_actor import Progress, WorkerActor, WorkerState
 
 _T = TypeVar("_T")
-_PROGRESS_SECONDS = 0.25
+_PROGRESS_SECONDS = 0.5
 # Nodes that looked free may have gone to another job first.
 _RESERVE_SECONDS = 60.0
 

@@ -19,7 +19,7 @@ from .replica import STARTING
 from .supervisor import Report, start_supervisor
 from .tenure import take_lease
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.4
 
 
 class Launch:

@@ -26,8 +26,8 @@ from .worker_actor import Progress
 
 logger = logging.getLogger(__name__)
 
-_NODE_POLL_SECONDS = 0.5
-_TENURE_POLL_SECONDS = 1.0
+_NODE_POLL_SECONDS = 1.0
+_TENURE_POLL_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 
 

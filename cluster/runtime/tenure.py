@@ -12,8 +12,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from .charter import Charter
 from .directory import current_deployment, find_actor, read_value, supervisor_name, write_value
 
-HEARTBEAT_SECONDS = 1.0
-_SILENT_SECONDS = 10 * HEARTBEAT_SECONDS
+HEARTBEAT_SECONDS = 2.0
+_SILENT_SECONDS = 5 * HEARTBEAT_SECONDS
 
 
 def take_lease() -> PlacementGroup:

@@ -1,10 +1,12 @@
 """What the fault tests share: requests that use every kind of state, and views of the status."""
 
 import contextlib
+import time
 
 import pytest
 
-from tests.support.server import Server, wait_for
+from tests.support import server as server_support
+from tests.support.server import Server
 from tests.support.streams import Stream
 
 # Few shapes, each compiled when it is first used: every rebuild pays for them again.
@@ -18,6 +20,11 @@ SMALL = {
 PLAIN = {"prompt": "a plain one", "temperature": 0, "max_tokens": 300, "ignore_eos": True}
 SEEDED = PLAIN | {"prompt": "a seeded one", "temperature": 1, "seed": 7}
 PATIENCE = 600
+
+
+def wait_for(condition, what: str, seconds: float = PATIENCE):
+    """Polls seldom: each look is a call through several processes, on the workers' own cores."""
+    return server_support.wait_for(lambda: condition() or time.sleep(0.25), what, seconds)
 
 
 def stateful_requests(server: Server) -> list[dict]:
@@ -68,11 +75,11 @@ def wait_until_ready(server: Server, count: int) -> list[dict]:
         found = replicas(server)
         return [replica["state"] for replica in found] == ["ready"] * count and found
 
-    return wait_for(settled, f"{count} ready replicas", PATIENCE)
+    return wait_for(settled, f"{count} ready replicas")
 
 
 def wait_for_health(server: Server, code: int) -> None:
-    wait_for(lambda: server.get("/health").status_code == code, f"/health to be {code}", PATIENCE)
+    wait_for(lambda: server.get("/health").status_code == code, f"/health to be {code}")
 
 
 def busiest(server: Server) -> dict:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -59,7 +60,7 @@ class Command:
             ended = self.process.poll() is not None
             match = re.search(pattern, self.output())
             assert match or not ended, f"it ended without {pattern!r}:\n{self.output()[-6000:]}"
-            return match
+            return match or time.sleep(0.08)
 
         return wait_for(found, f"{pattern!r} in podserve's output", seconds)
 

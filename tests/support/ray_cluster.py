@@ -13,8 +13,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tests.support.faults import wait_for
 from tests.support.launcher import end_with_parent
-from tests.support.server import ROOT, wait_for
+from tests.support.server import ROOT
 
 
 class RayCluster:
@@ -62,7 +63,7 @@ class RayCluster:
 
     def wait_until_empty(self) -> None:
         """Until no actor runs and nothing is reserved."""
-        wait_for(lambda: not self.actors("") and not self.reserved(), "an empty cluster", 300)
+        wait_for(lambda: not self.actors("") and not self.reserved(), "an empty cluster")
 
     def _ask(self, *call):
         print(json.dumps(call), file=self._child.stdin, flush=True)

@@ -16,6 +16,8 @@ class Stream:
         self.body = body
         self.text = ""
         self.logprobs: list[float] = []
+        self.tokens: list[str] = []
+        self.alternatives: list[dict[str, float]] = []
         self.finish_reason: str | None = None
         self.status: int | None = None
         # An error event, or what broke the connection.
@@ -70,5 +72,8 @@ class Stream:
             for choice in event.get("choices", ()):
                 self.arrivals.append(time.monotonic())
                 self.text += choice.get("text") or ""
-                self.logprobs += (choice.get("logprobs") or {}).get("token_logprobs", [])
+                if scores := choice.get("logprobs"):
+                    self.logprobs += scores["token_logprobs"]
+                    self.tokens += scores["tokens"]
+                    self.alternatives += scores["top_logprobs"]
                 self.finish_reason = choice["finish_reason"] or self.finish_reason
