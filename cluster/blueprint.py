@@ -100,7 +100,7 @@ def build_blueprint(settings: Settings) -> Blueprint:
         )
     shapes, notices = Sizer(settings, spec, layout).choose()
     if files.offline:
-        notices.append(f"The hub was not reached, so this is the cached {files}.")
+        notices.append(f"The hub could not be asked, so this is the cached {files}.")
     tokenizer_files = files = files.surveyed()
     if settings.tokenizer not in (None, settings.model):
         tokenizer_files = ModelFiles.locate(

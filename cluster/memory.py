@@ -37,7 +37,8 @@ def stage_memories(
 ) -> list[ChipMemory]:
     """One for each stage. It does not read the size of the pool from `shapes`."""
     decoder, item = spec.decoder, sizing.ITEM_BYTES[layout.dtype]
-    penalty_counts = (shapes.max_num_seqs + 1) * decoder.vocab_size * 4
+    # One more row takes the padding, and a TPU stores rows by eights.
+    penalty_counts = (shapes.max_num_seqs // 8 + 1) * 8 * decoder.vocab_size * 4
     embeddings = shapes.num_cached_tiles * shapes.tokens_per_tile * decoder.hidden_size * item
     memories = []
     for stage in range(layout.num_stages):
@@ -66,7 +67,10 @@ def _program_allowance(shapes: Shapes) -> int:
 
 
 def _scratch_allowance(spec: ModelSpec, layout: Layout, shapes: Shapes) -> int:
-    """Room for float32 activations of the largest step, and eight arrays the size of its logits."""
+    """Room for the activations of the largest step, and for eight arrays of its logits.
+
+    Each graph that adjusts logits makes a new array, and two steps are in flight.
+    """
     decoder = spec.decoder
     width = 4 * decoder.hidden_size + 2 * decoder.mlp_size // layout.shards
     activations = shapes.token_buckets[-1] * width * 4

@@ -223,7 +223,9 @@ class Settings(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """What was set, as JSON values that `parse_settings` reads back. Keys are left out."""
-        return self.model_dump(mode="json", exclude_unset=True, exclude={"api_key"})
+        return self.model_dump(
+            mode="json", exclude_unset=True, exclude_none=True, exclude={"api_key"}
+        )
 
 
 def parse_settings(*sources: Mapping[str, Any]) -> Settings:

@@ -1,5 +1,6 @@
 """The `podserve` command. Only the module of the command that is named gets imported."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -24,6 +25,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command, and exits with its code."""
+    # With telemetry on, the hub's client makes a request of its own before the first of ours.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     words = list(sys.argv[1:] if arguments is None else arguments)
     named = words[0] if words and words[0] in _COMMANDS else None
     group: Any = typer.main.get_command(_build_app(named))

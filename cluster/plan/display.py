@@ -74,12 +74,12 @@ def _graphs(report: Report) -> Table:
     rows = [
         (
             name,
-            "  ".join(f"[{size}]\N{NO-BREAK SPACE}{seconds:.1f}" for size, seconds in timed),
+            "  ".join(f"{size}:{seconds:.1f}s" for size, seconds in timed),
             f"{sum(seconds for _, seconds in timed):.1f} s",
         )
         for name, timed in sizes.items()
     ]
-    table = _table(("Graph", "[size] and seconds to compile", "Total"), rows)
+    table = _table(("Graph", "Each size and its compile time", "Total"), rows)
     table.columns[1].justify = "left"
     return table
 

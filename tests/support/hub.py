@@ -31,9 +31,7 @@ class Hub:
     def answer(self, path: str, authorization: str | None) -> tuple[int, dict[str, str], bytes]:
         repo, _, rest = path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
-        if not name:
-            return 404, {}, b""
-        self.asked.append(name)
+        self.asked.append(name or path)
         if self.is_down:
             return 503, {}, b""
         if repo not in self.branches:

@@ -53,7 +53,7 @@ def run(monkeypatch, capsys):
         ("--download_dir=/a_b=c", {"download_dir": "/a_b=c"}),
         ("--max-model-len 8k", {"max_model_len": 8000}),
         ("--max-model-len 1.5K", {"max_model_len": 1536}),
-        ("--max-model-len -1", {"max_model_len": None}),
+        ("--max-model-len -1", {}),
         ("--no-enable_prefix_caching", {"enable_prefix_caching": False}),
         ("--async-scheduling=False", {"async_scheduling": False}),
         ("--enforce-eager false", {"enforce_eager": False}),

@@ -1,0 +1,74 @@
+"""`podserve plan` as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from rich.console import Console
+
+from podserve.cluster.cli.main import main
+from podserve.cluster.plan.display import show
+from podserve.cluster.plan.report import assess
+from tests.support.deployments import compiled, production_model
+from tests.support.hub import serve_hub
+
+SMALL = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 2,
+    "vocab_size": 1024,
+    "max_position_embeddings": 256,
+}
+
+
+def test_a_full_plan_fetches_the_config_alone_and_compiles_each_stage(tmp_path):
+    flags = "--tpu v5p-8 -tp 1 -pp 2 --replicas 2 --max-num-batched-tokens 32 --max-num-seqs 8"
+    with serve_hub() as hub:
+        hub.push("acme/small", {"config.json": json.dumps(SMALL).encode()})
+        environment = {name: value for name, value in os.environ.items() if "HF_" not in name}
+        environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+        command = [sys.executable, "-m", "podserve.cluster.cli.main", "plan", "acme/small"]
+        done = subprocess.run(
+            [*command, "--json", *flags.split()], env=environment, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+    assert set(hub.asked) == {"config.json"}
+    report = json.loads(done.stdout)
+    assert report["fits"] and report["skipped_graphs"] == 0
+    assert (report["replicas_per_slice"], report["slices"]) == (2, 1)
+    assert report["hbm_bytes"] > report["weight_bytes"] + report["scratch_bytes"] > 0
+    assert report["kv_tokens"] >= 256
+    times = {
+        (graph["stage"], graph["name"]): graph["compile_seconds"] for graph in report["graphs"]
+    }
+    assert {(0, "embed[16]"), (0, "model[32]"), (1, "model[16]"), (1, "logprobs[8]")} <= set(times)
+    assert min(times.values()) > 0
+    assert report["compile_seconds"] == pytest.approx(sum(times.values()))
+
+
+def test_what_does_not_fit_exits_with_1_and_names_what_would(capsys):
+    words = ["plan", str(production_model("llama-8b")), "--tpu", "v5e-1"]
+    with pytest.raises(SystemExit) as end:
+        main(words)
+    shown = capsys.readouterr().out
+    assert end.value.code == 1
+    assert all(part in shown for part in ("does not fit", "--quantization int8", "--tpu v5e-4"))
+    with pytest.raises(SystemExit) as end:
+        main([*words, "--json"])
+    assert (end.value.code, json.loads(capsys.readouterr().out)["fits"]) == (1, False)
+
+
+def test_the_table_shows_every_graph_and_calls_the_bounds_bounds():
+    blueprint, graphs = compiled("llama-8b", "v6e-1")
+    report = assess(blueprint, {0: graphs})
+    console = Console(width=80, markup=False)
+    with console.capture() as captured:
+        show(report, console)
+    shown = captured.get()
+    assert all(graph.name.partition("[")[0] in shown for graph in report.graphs)
+    assert all(part in shown for part in ("14.96 GiB", "not measurements", "It fits."))
+    assert "…" not in shown
