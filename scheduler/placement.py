@@ -121,7 +121,8 @@ class Placement:
         ]
         if not seats:
             return False
-        seat = max(seats, key=lambda seat: (seat.sequence.priority, -seat.length()))
+        # Going by free pages keeps to one replica, when it takes several to make room.
+        seat = max(seats, key=lambda seat: (seat.sequence.priority, seat.replica.pool.available))
         victim = seat.replica.preempt(seat)
         # Left urgent, it would go first and take its place back.
         victim.tier = sequence.tier

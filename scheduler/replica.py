@@ -52,7 +52,7 @@ class Replica:
         self.pool = PagePool(shapes.num_pages, shapes.page_size)
         self.tiles = TileCache(config, addresses[: config.hosts_per_stage], tickets, stats)
 
-        # When its workers answered their first step. Until then it takes nobody.
+        # When its workers answered their first step. None before that, and once it has failed.
         self.ready_at: float | None = None
         self.draining = False
         # It has failed, or is draining while another replica can take its work.

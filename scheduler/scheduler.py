@@ -163,6 +163,7 @@ class Scheduler:
         if not replica.evacuated:
             self._note_failover(replica, reason, now)
             self._court.hear_failure(replica, now)
+        replica.ready_at = None
         self._failures.append((replica, reason))
         self._changed.pop(replica, None)
         self._placement.refresh(replica)

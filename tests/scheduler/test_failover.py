@@ -37,6 +37,15 @@ def test_a_request_waits_for_whichever_replica_is_free_first():
     assert max(client.finished_at for client in short) < long.finished_at
 
 
+def test_room_for_a_large_request_is_made_on_one_replica():
+    simulation = Simulation(make_shapes(context=400, page_size=16, pages=26), replicas=3)
+    background = [simulation.submit([name] * 65, 14, priority=9) for name in range(12)]
+    simulation.run_until(lambda: all(client.tokens for client in background))
+    simulation.submit([99] * 280, max_tokens=1)
+    simulation.finish()
+    assert sum(client.finish.preemptions for client in background) == 3
+
+
 def test_failed_over_requests_go_first_and_evict_nobody():
     simulation = Simulation(make_shapes(seqs=2), replicas=2, rebuild=1e9, max_queued_requests=2)
     clients = streams(simulation, 4)
