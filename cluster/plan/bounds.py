@@ -50,7 +50,7 @@ def _cost(graphs: Sequence[CompiledGraph], kind: str, size: int) -> tuple[int, i
     if not compiled:
         return 0, 0
     if size in compiled:
-        return int(compiled[size].bytes_accessed), int(compiled[size].flops)
+        return int(compiled[size].hbm_traffic), int(compiled[size].flops)
     largest = compiled[max(compiled)]
     weights = largest.argument_bytes - largest.aliased_bytes
     return weights, int(largest.flops * size / largest.size)

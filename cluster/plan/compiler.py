@@ -48,6 +48,8 @@ class CompiledGraph:
     # The compiler cannot see into the attention kernel, and counts neither figure for it.
     flops: float = 0.0
     bytes_accessed: float = 0.0
+    # Of those bytes, the ones that move to or from HBM and not within the chip.
+    hbm_traffic: float = 0.0
     hlo: str = ""
 
 

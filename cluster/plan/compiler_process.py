@@ -22,6 +22,7 @@ from ...worker.graphs import Graphs
 from ...worker.sharding import split_axis
 from ...worker.tensors import Graph, TensorSpec
 from .compiler import CompiledGraph, Order
+from .hlo import hbm_traffic, instructions
 
 # libtpu describes no less than a host of four chips. A smaller stage takes the first of them.
 _ONE_HOST = {"v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}
@@ -49,6 +50,7 @@ class TpuCompiler:
             return replace(result, refusal=str(error).strip().splitlines()[0][:500])
         compile_seconds = time.perf_counter() - traced
         memory, cost = program.get_compiled_memory_stats(), program.cost_analysis()
+        hlo, accessed = _text(program.hlo_modules()[0]), cost.get("bytes accessed", 0.0)
         return replace(
             result,
             compile_seconds=compile_seconds,
@@ -58,8 +60,10 @@ class TpuCompiler:
             scratch_bytes=memory.temp_size_in_bytes,
             program_bytes=memory.generated_code_size_in_bytes,
             flops=cost.get("flops", 0.0),
-            bytes_accessed=cost.get("bytes accessed", 0.0),
-            hlo=_text(program.hlo_modules()[0]),
+            bytes_accessed=accessed,
+            # The text does not tell how little of its table a gather reads. The compiler knows.
+            hbm_traffic=min(accessed, hbm_traffic(instructions(hlo))),
+            hlo=hlo,
         )
 
     def _annotated(self, exported: Exported) -> bytes:

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import re
 import shutil
 import tempfile
 from functools import cache
@@ -76,13 +77,32 @@ def deployment(model: str, tpu: str, **settings) -> Blueprint:
     return build_blueprint(parse_settings(given | settings))
 
 
+# Compile time grows with the tokens of a step, and the programs' structure does not change.
+_SMALL_STEPS = {"max_num_seqs": 64, "max_num_batched_tokens": 64}
+# The rest do not depend on the model but for its vocabulary, and are compiled for one model.
+_MAIN_GRAPHS = ("embed[64]", "encode[1]", "model[64]", "logits[64]", "sample[64]", "logprobs[64]")
+
+# The most memory that the compiler's process has held, by model and TPU type.
+PEAK_BYTES: dict[tuple[str, str], int] = {}
+
+
 @cache
-def compiled(
-    model: str, tpu: str, only: tuple[str, ...] | None = None, **settings
-) -> tuple[Blueprint, list[CompiledGraph]]:
-    """The graphs that `only` names, or else the largest of each name."""
-    blueprint = deployment(model, tpu, **settings)
-    chips = blueprint.layout.tpu
-    config = blueprint.worker_config(0)
-    graphs = compile_graphs(config, chips.chip.name, chips.topology, quick=not only, only=only)
-    return blueprint, list(graphs)
+def compiled(model: str, tpu: str, **settings) -> tuple[Blueprint, list[CompiledGraph]]:
+    """The largest graphs of a deployment whose steps have up to 64 tokens."""
+    blueprint = deployment(model, tpu, **_SMALL_STEPS | settings)
+    chips, config = blueprint.layout.tpu, blueprint.worker_config(0)
+    only = None if (model, tpu) == ("llama-8b", "v6e-1") else _MAIN_GRAPHS
+    graphs = []
+    for graph in compile_graphs(config, chips.chip.name, chips.topology, quick=True, only=only):
+        graphs.append(graph)
+        if graph.kind == "model":
+            PEAK_BYTES[model, tpu] = _compiler_peak()
+    return blueprint, graphs
+
+
+def _compiler_peak() -> int:
+    children = Path("/proc/thread-self/children").read_text().split()
+    folders = (Path("/proc", pid) for pid in children)
+    (child,) = (each for each in folders if b"compiler_process" in (each / "cmdline").read_bytes())
+    status = (child / "status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
