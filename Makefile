@@ -11,6 +11,7 @@ serve: .venv/.serve
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+	$(if $(TPU_EXTRA),$(BIN)/pytest -m reference)
 
 # Large models, installs and long simulations.
 test-long: .venv/.dev

@@ -69,6 +69,9 @@ SLICES = tuple(
     for topology in topologies
 )
 
+# An environment variable, with which the test suite keeps its many servers off a host's chips.
+IGNORE_LOCAL_CHIPS = "_PODSERVE_IGNORE_LOCAL_CHIPS"
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _OTHER_CHIPS = {"0x0027": "v2 or v3", "0x005e": "v4", "0x0076": "v7x"}
 
@@ -85,8 +88,10 @@ def find_slice(name: str) -> Slice:
     raise StartError(f"There is no TPU type {name!r} that podserve serves. Choose from {names}.")
 
 
-def local_slice(pci_devices: Path = Path("/sys/bus/pci/devices")) -> Slice | None:
+def local_slice(pci_devices: Path = _PCI_DEVICES) -> Slice | None:
     """The slice that this machine's chips belong to. It reads sysfs, and opens no chip."""
+    if pci_devices == _PCI_DEVICES and os.environ.get(IGNORE_LOCAL_CHIPS):
+        return None
     found = Counter(
         (vendor.parent / "device").read_text().strip()
         for vendor in pci_devices.glob("*/vendor")

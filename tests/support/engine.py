@@ -8,6 +8,7 @@ import torch
 
 from podserve.cluster.blueprint import build_blueprint
 from podserve.cluster.settings import parse_settings
+from podserve.cluster.tpus import local_slice
 from podserve.protos.buckets import bucket_for
 from podserve.protos.sampling_pb2 import Sampling
 from podserve.protos.worker_pb2 import Step
@@ -22,6 +23,9 @@ SMALL = {
     "check_recompilation": True,
     "enforce_eager": True,
 }
+if local_slice():
+    # A TPU would compute in bfloat16, and give all of its memory to the first engine's pool.
+    SMALL |= {"dtype": "float32", "num_gpu_blocks_override": 128}
 
 
 def blueprint_for(model, **settings):
