@@ -16,7 +16,7 @@ class ChipMemory:
     """Bytes on one chip of a pipeline stage."""
 
     weights: int
-    # What lasts between steps beside weights and KV: penalty counts and image embeddings.
+    # What lasts between steps beside weights and KV: penalty counts, biases and image embeddings.
     tables: int
     # Allowances, which `podserve plan` checks against the compiled programs.
     programs: int
@@ -38,7 +38,7 @@ def stage_memories(
     """One for each stage. It does not read the size of the pool from `shapes`."""
     decoder, item = spec.decoder, sizing.ITEM_BYTES[layout.dtype]
     # One more row takes the padding, and a TPU stores rows by eights.
-    penalty_counts = (shapes.max_num_seqs // 8 + 1) * 8 * decoder.vocab_size * 4
+    slot_table = (shapes.max_num_seqs // 8 + 1) * 8 * decoder.vocab_size * 4
     embeddings = shapes.num_cached_tiles * shapes.tokens_per_tile * decoder.hidden_size * item
     memories = []
     for stage in range(layout.num_stages):
@@ -52,7 +52,7 @@ def stage_memories(
                 weights=sizing.weight_bytes(
                     spec, layout.dtype, quantization, layout.shards, layers
                 ),
-                tables=(embeddings if stage == 0 else 0) + (penalty_counts if is_last else 0),
+                tables=(embeddings if stage == 0 else 0) + (2 * slot_table if is_last else 0),
                 programs=_program_allowance(shapes),
                 scratch=_scratch_allowance(spec, layout, shapes),
                 page=token * shapes.page_size,

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .config import WorkerConfig
+from .cpu_tuning import tune_process
 from .environment import cpu_environment, tpu_environment
 from .errors import StartError
 from .jax_lowering import PerChip, lower
@@ -33,6 +34,8 @@ class Device:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
         self.shards = config.tensor_parallel_size
+        if config.device == "cpu":
+            tune_process()
         torch_xla = _open_tpu(config) if config.device == "tpu" else _open_cpu(self.shards)
         self._xla = torch_xla._XLAC
         self._name = str(torch_xla.device())

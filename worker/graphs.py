@@ -56,7 +56,7 @@ class Graphs:
         if config.is_last_stage:
             table += [("rows", size) for size in token_buckets]
             table += [(name, size) for name in _ROW_GRAPHS for size in shapes.row_buckets]
-            table += [("penalties_start", 1)]
+            table += [("penalties_start", 1), ("bias_start", 1)]
         return table
 
     def build(self, name: str, size: int) -> Graph:
@@ -74,6 +74,7 @@ class Graphs:
         state["last_samples"] = _ints(slots)
         if config.is_last_stage:
             state["history"] = _ints(slots, self._spec.vocab_size)
+            state["biases"] = _floats(slots, self._spec.vocab_size)
         if config.is_first_stage and shapes.num_cached_tiles:
             state["image_cache"] = self._hidden(shapes.num_cached_tiles * shapes.tokens_per_tile)
         return state
@@ -211,12 +212,15 @@ class Graphs:
         return Graph("logprobs", rows, score, (self._logit_rows(rows), _ints(rows)))
 
     def _bias(self, rows: int) -> Graph:
-        def bias(_: Tensors, *inputs: torch.Tensor) -> _Outputs:
-            return (adjustments.add_bias(*inputs),)
+        """A row of the table for each slot: scattering a list of entries is slow on a TPU."""
 
-        entries = self._shapes.max_bias_entries + self._shapes.max_stop_tokens
-        inputs = (self._logit_rows(rows), _ints(rows, entries), _floats(rows, entries))
-        return Graph("bias", rows, bias, inputs)
+        def bias(resident: Tensors, logits: torch.Tensor, slots: torch.Tensor) -> _Outputs:
+            return (logits + resident["biases"].index_select(0, slots),)
+
+        return Graph("bias", rows, bias, (self._logit_rows(rows), _ints(rows)), ("biases",))
+
+    def _bias_start(self, rows: int) -> Graph:
+        return _overwrite_rows("bias_start", "biases", self._logit_rows(rows))
 
     def _penalties(self, rows: int) -> Graph:
         """`feed` has each row's slot, and 1 if the history lacks that slot's last sample."""
@@ -235,12 +239,7 @@ class Graphs:
         return Graph("penalties", rows, penalize, inputs, ("last_samples",), ("history",))
 
     def _penalties_start(self, rows: int) -> Graph:
-        def start(resident: Tensors, slots: torch.Tensor, history: torch.Tensor) -> _Outputs:
-            resident["history"] = resident["history"].index_put((slots,), history)
-            return ()
-
-        inputs = (_ints(rows), _ints(rows, self._spec.vocab_size))
-        return Graph("penalties_start", rows, start, inputs, updates=("history",))
+        return _overwrite_rows("penalties_start", "history", _ints(rows, self._spec.vocab_size))
 
     def _mask(self, rows: int) -> Graph:
         def mask(_: Tensors, logits: torch.Tensor, words: torch.Tensor) -> _Outputs:
@@ -248,6 +247,15 @@ class Graphs:
 
         inputs = (self._logit_rows(rows), _ints(rows, -(-self._spec.vocab_size // 32)))
         return Graph("mask", rows, mask, inputs)
+
+
+def _overwrite_rows(name: str, table: str, rows: TensorSpec) -> Graph:
+    def overwrite(resident: Tensors, slots: torch.Tensor, values: torch.Tensor) -> _Outputs:
+        resident[table] = resident[table].index_put((slots,), values)
+        return ()
+
+    count = rows.shape[0]
+    return Graph(name, count, overwrite, (_ints(count), rows), updates=(table,))
 
 
 def _keep(resident: Tensors, slots: torch.Tensor, tokens: torch.Tensor) -> _Outputs:

@@ -1,20 +1,24 @@
 """Which weights a worker holds, and reading them onto its device a tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 from .checkpoint import Checkpoint
 from .config import WorkerConfig
+from .cpu_tuning import slab_factor
 from .device import Device
 from .errors import StartError
 from .images import encoder_weights
 from .models import decoder
-from .models.weights import Weight
+from .models.weights import Weight, slab_name
 from .quantization import quantize
 from .sharding import Index
 from .sizing import kv_layout
 from .tensors import TensorSpec
+
+_Reader = Callable[[Index], torch.Tensor]
 
 
 def model_dtype(config: WorkerConfig) -> torch.dtype:
@@ -38,12 +42,13 @@ def stored_as(config: WorkerConfig, weights: dict[str, Weight]) -> dict[str, Ten
     dtype = model_dtype(config)
     specs: dict[str, TensorSpec] = {}
     for name, weight in weights.items():
-        shape = (weight.shape[0] * _repeats(config, weight), *weight.shape[1:])
-        if config.quantization and weight.is_matrix:
-            specs[name] = TensorSpec(shape, torch.int8, weight.axes)
-            specs[f"{name}.scales"] = TensorSpec(shape[:1], dtype, weight.axes[:1])
-        else:
-            specs[name] = TensorSpec(shape, dtype, weight.axes)
+        is_quantized = config.quantization and weight.is_matrix
+        slabs = _slab_rows(config, weight)
+        for index, rows in enumerate(slabs):
+            shape, stored = (len(rows), *weight.shape[1:]), torch.int8 if is_quantized else dtype
+            specs[slab_name(name, index)] = TensorSpec(shape, stored, weight.axes)
+        if is_quantized:
+            specs[f"{name}.scales"] = TensorSpec((slabs[-1].stop,), dtype, weight.axes[:1])
     return specs
 
 
@@ -53,9 +58,25 @@ def load_weights(config: WorkerConfig, device: Device) -> Iterator[tuple[str, to
     for name, weight in stage_weights(config).items():
         source = _Source(config, checkpoint, weight)
         specs = stored_as(config, {name: weight})
-        readers = (source.values, source.scales) if len(specs) > 1 else (source.read,)
+        is_quantized = f"{name}.scales" in specs
+        values = source.values if is_quantized else source.read
+        readers: list[_Reader] = [
+            partial(_from_row, rows.start, values) for rows in _slab_rows(config, weight)
+        ]
+        readers += [source.scales] if is_quantized else []
         for (stored, spec), read in zip(specs.items(), readers, strict=True):
             yield stored, device.place(spec, read)
+
+
+def _slab_rows(config: WorkerConfig, weight: Weight) -> list[range]:
+    """The rows of each tensor that holds a part of the weight. Off a CPU there is one."""
+    rows = weight.shape[0] * _repeats(config, weight)
+    size = -(-rows // max(1, weight.slabs * slab_factor(config)))
+    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def _from_row(first: int, read: _Reader, index: Index) -> torch.Tensor:
+    return read((slice(first + index[0].start, first + index[0].stop), *index[1:]))
 
 
 class _Source:
@@ -65,7 +86,7 @@ class _Source:
         self._config, self._checkpoint = config, checkpoint
         self._name = _find(checkpoint, weight)
         self._repeats = _repeats(config, weight)
-        self._quantized: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._quantized: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def read(self, index: Index) -> torch.Tensor:
         index = (self._rows_in_checkpoint(index[0]), *index[1:])
@@ -79,10 +100,11 @@ class _Source:
 
     def _quantize(self, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
         """Whole rows, so that the scales do not depend on how the columns are shared out."""
-        if rows.start not in self._quantized:
+        key = (rows.start, rows.stop)
+        if key not in self._quantized:
             matrix = self._checkpoint.read(self._name, (self._rows_in_checkpoint(rows),))
-            self._quantized[rows.start] = quantize(matrix, model_dtype(self._config))
-        return self._quantized[rows.start]
+            self._quantized[key] = quantize(matrix, model_dtype(self._config))
+        return self._quantized[key]
 
     def _rows_in_checkpoint(self, rows: slice) -> slice:
         if self._repeats == 1:

@@ -12,6 +12,7 @@ from podserve.cluster.tpus import local_slice
 from podserve.protos.buckets import bucket_for
 from podserve.protos.sampling_pb2 import Sampling
 from podserve.protos.worker_pb2 import Step
+from podserve.worker.attention import paged
 from podserve.worker.device import Device
 from podserve.worker.pixels import PixelStore
 from podserve.worker.runner import Runner
@@ -104,10 +105,15 @@ class Engine:
             for position in range(job.computed):
                 live[job.pages[position // size], position % size] = True
         device, resident = self.programs.device, self.programs.resident
+        spec, dead = paged.cache_spec(self.config), ~live
+        if self.config.device == "cpu":
+            width = spec.shape[-1] // size
+            keys, values = dead.repeat(1, width), dead.repeat_interleave(width, dim=1)
+            dead = torch.stack([keys, values], dim=1).unsqueeze(1).expand(spec.shape)
         for name in [name for name in resident if name.endswith(".cache")]:
             cache = device.download(resident[name]).clone()
-            cache[~live] = torch.nan
-            (resident[name],) = device.upload(cache)
+            cache[dead] = torch.nan
+            resident[name] = device.place(spec, cache.__getitem__)
 
     def _admit(self, step, slot, job, free):
         tokens = job.prompt + job.output

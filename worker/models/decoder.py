@@ -7,16 +7,19 @@ import torch
 from ..tensors import Tensors
 from .rotary import rotate
 from .spec import DecoderSpec
-from .weights import Weight, declare_linear, linear
+from .weights import Weight, declare_linear, linear, linear_columns, look_up
 
 # (q, k, v) of the step's tokens, each [tokens, heads, head_dim], to what q reads from the cache.
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+# Twelve among the matrices that are multiplied side by side.
+_SLABS = {"q": 8, "k": 2, "v": 2, "out": 12, "gate": 6, "up": 6, "down": 12, "head": 12}
 
 
 def embedding_weights(spec: DecoderSpec) -> dict[str, Weight]:
     sources = tuple(f"{prefix}embed_tokens.weight" for prefix in spec.prefixes)
     shape = (spec.vocab_size, spec.hidden_size)
-    return {"embedding.weight": Weight(sources, shape, ("vocab", None))}
+    return {"embedding.weight": Weight(sources, shape, ("vocab", None), slabs=_SLABS["head"])}
 
 
 def layer_weights(spec: DecoderSpec, index: int) -> dict[str, Weight]:
@@ -44,7 +47,12 @@ def layer_weights(spec: DecoderSpec, index: int) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for name, source, shape, axes, bias in matrices:
         weights |= declare_linear(
-            f"layers.{index}.{name}", sources(source), shape, bias=bias, axes=axes
+            f"layers.{index}.{name}",
+            sources(source),
+            shape,
+            bias=bias,
+            axes=axes,
+            slabs=_SLABS[name],
         )
     for name, source, size in norms:
         weights[f"layers.{index}.{name}"] = Weight(sources(f"{source}.weight"), (size,))
@@ -57,13 +65,15 @@ def head_weights(spec: DecoderSpec) -> dict[str, Weight]:
         return {"final_norm": norm} | embedding_weights(spec)
     sources = [f"{prefix}lm_head" for prefix in spec.head_prefixes]
     shape = (spec.vocab_size, spec.hidden_size)
-    head = declare_linear("head", sources, shape, bias=False, axes=("vocab", None))
+    head = declare_linear(
+        "head", sources, shape, bias=False, axes=("vocab", None), slabs=_SLABS["head"]
+    )
     return {"final_norm": norm} | head
 
 
 def embed(weights: Tensors, tokens: torch.Tensor) -> torch.Tensor:
     """[tokens] to [tokens, hidden]."""
-    return weights["embedding.weight"].index_select(0, tokens)
+    return look_up(tokens, weights, "embedding")
 
 
 def layer(
@@ -85,9 +95,9 @@ def layer(
     attended = attend(rotate(q, rotary), rotate(k, rotary), v)
     hidden = hidden + linear(attended.reshape(tokens, -1), weights, f"{name}.out")
 
-    x = _rms_norm(spec, hidden, weights[f"{name}.mlp_norm"])
-    gate = torch.nn.functional.silu(linear(x, weights, f"{name}.gate"))
-    return hidden + linear(gate * linear(x, weights, f"{name}.up"), weights, f"{name}.down")
+    x = _rms_norm(spec, hidden, weights[f"{name}.mlp_norm"]).T
+    gate, up = (linear_columns(x, weights, f"{name}.{p}") for p in ("gate", "up"))
+    return hidden + linear_columns(torch.nn.functional.silu(gate) * up, weights, f"{name}.down").T
 
 
 def logits(spec: DecoderSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:

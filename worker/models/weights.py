@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 
 import torch
 
@@ -17,6 +18,8 @@ class Weight:
     axes: tuple[str | None, ...] = ()
     # True for the [outputs, inputs] matrix of a `linear`.
     is_matrix: bool = False
+    # Into how many slabs of rows a CPU cuts it, to share a product among its threads.
+    slabs: int = 0
 
 
 def declare_linear(
@@ -26,10 +29,11 @@ def declare_linear(
     *,
     bias: bool,
     axes: tuple[str | None, str | None] = (None, None),
+    slabs: int = 0,
 ) -> dict[str, Weight]:
     """The weights that `linear` needs under `name`. `shape` is [outputs, inputs]."""
-    matrix = Weight(tuple(f"{source}.weight" for source in sources), shape, axes, is_matrix=True)
-    weights = {f"{name}.weight": matrix}
+    matrices = tuple(f"{source}.weight" for source in sources)
+    weights = {f"{name}.weight": Weight(matrices, shape, axes, is_matrix=True, slabs=slabs)}
     if bias:
         biases = tuple(f"{source}.bias" for source in sources)
         weights[f"{name}.bias"] = Weight(biases, shape[:1], axes[:1])
@@ -38,7 +42,33 @@ def declare_linear(
 
 def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
     """[rows, inputs] to [rows, outputs]."""
-    matrix, scales = weights[f"{name}.weight"], weights.get(f"{name}.weight.scales")
-    y = (matrix @ x.T).T if scales is None else (matrix.to(x.dtype) @ x.T).T * scales
+    return linear_columns(x.T, weights, name).T
+
+
+def linear_columns(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
+    """[inputs, columns] to [outputs, columns]. Between two products this saves a CPU the copies
+    that transposing costs it."""
+    y = torch.cat([slab.to(x.dtype) @ x for slab in _slabs(weights, name)])
+    if (scales := weights.get(f"{name}.weight.scales")) is not None:
+        y = y * scales.unsqueeze(1)
     bias = weights.get(f"{name}.bias")
-    return y if bias is None else y + bias
+    return y if bias is None else y + bias.unsqueeze(1)
+
+
+def look_up(rows: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
+    """The matrix's rows of the given numbers."""
+    first, *rest = _slabs(weights, name)
+    found, start = first.index_select(0, rows.clamp(max=len(first) - 1)), len(first)
+    for slab in rest:
+        within = slab.index_select(0, (rows - start).clamp(0, len(slab) - 1))
+        found, start = torch.where(rows.unsqueeze(1) < start, found, within), start + len(slab)
+    return found
+
+
+def slab_name(matrix: str, index: int) -> str:
+    return f"{matrix}.{index}" if index else matrix
+
+
+def _slabs(weights: Tensors, name: str) -> list[torch.Tensor]:
+    names = (slab_name(f"{name}.weight", index) for index in count())
+    return [weights[each] for each in takewhile(weights.__contains__, names)]

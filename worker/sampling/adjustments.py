@@ -3,13 +3,19 @@
 import numpy as np
 import torch
 
+from ...protos.sampling_pb2 import Sampling
+
 # The bias that bans a stop token under min_tokens. It is finite, so that a grammar's mask wins.
-BANNED = -1e30
+_BANNED = -1e30
 
 
-def add_bias(logits: torch.Tensor, tokens: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    """tokens, amounts: [rows, entries]. An unused entry adds 0."""
-    return logits.scatter_add(1, tokens.long(), amounts)
+def biases_of(sampling: Sampling, may_stop: bool, vocab_size: int) -> np.ndarray:
+    """What to add to the logit of each token id."""
+    biases = np.zeros(vocab_size, np.float32)
+    biases[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    if not may_stop:
+        biases[list(sampling.stop_tokens)] = _BANNED
+    return biases
 
 
 def history_of(prompt: np.ndarray, output: np.ndarray, vocab_size: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from ..grammars import Grammars
 from ..programs import Programs
 from ..results import PendingScores, PendingStep
 from ..slots import Slots
-from .adjustments import BANNED, history_of
+from .adjustments import biases_of, history_of
 from .draws import UNLIMITED, draw_keys
 
 
@@ -30,19 +30,19 @@ class Sampler:
         self.grammars = Grammars(config.tokenizer_files, self._vocab_size, config.eos_tokens)
         # For a slot with a grammar: the step and row of the sample that its matcher has not seen.
         self._unseen: dict[int, tuple[PendingStep, int]] = {}
+        # For a slot whose biases are on the device: whether they let it stop.
+        self._biased: dict[int, bool] = {}
 
         rows = self._row_buckets[-1]
-        entries = shapes.max_bias_entries + shapes.max_stop_tokens
         self.picks = np.empty(rows, np.int32)
         self.row_slots = np.empty(rows, np.int32)
         self.targets = np.empty(rows, np.int32)
-        self.bias_tokens = np.empty((rows, entries), np.int32)
-        self.bias_amounts = np.empty((rows, entries), np.float32)
         self.mask_words = np.empty((rows, -(-self._vocab_size // 32)), np.int32)
 
     def release(self, slot: int) -> None:
         self.grammars.release(slot)
         self._unseen.pop(slot, None)
+        self._biased.pop(slot, None)
 
     def admit(self, admission: Admission, on_grammar_ready: Callable[[int], None]) -> None:
         slot = admission.slot
@@ -107,20 +107,17 @@ class Sampler:
     def _add_bias(
         self, logits: torch.Tensor, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray
     ) -> torch.Tensor:
-        too_early = positions < rows["stop_from"]
-        biased = np.flatnonzero(rows["has_bias"] | too_early)
-        if not len(biased):
+        may_stop = positions >= rows["stop_from"]
+        is_biased = rows["has_bias"] | ~may_stop
+        if not is_biased.any():
             return logits
-        tokens, amounts = self.bias_tokens[: len(rows)], self.bias_amounts[: len(rows)]
-        tokens[:], amounts[:] = 0, 0
-        for row in biased:
-            sampling = self._slots.sampling[slots[row]]
-            bias = dict(sampling.logit_bias)
-            if too_early[row]:
-                bias |= dict.fromkeys(sampling.stop_tokens, BANNED)
-            tokens[row, : len(bias)] = list(bias)
-            amounts[row, : len(bias)] = list(bias.values())
-        return self._programs.run("bias", len(rows), logits, tokens, amounts)[0]
+        for slot, may in zip(slots[is_biased].tolist(), may_stop[is_biased].tolist(), strict=True):
+            if self._biased.get(slot) != may:
+                self._biased[slot] = may
+                biases = biases_of(self._slots.sampling[slot], may, self._vocab_size)
+                self._programs.run("bias_start", 1, np.array([slot], np.int32), biases[None])
+        sources = np.where(is_biased, slots, self._slots.padding).astype(np.int32)
+        return self._programs.run("bias", len(rows), logits, sources)[0]
 
     def _penalize(
         self, logits: torch.Tensor, rows: np.ndarray, slots: np.ndarray, num_decoding: int
