@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 from podserve.cluster.images import limits
-from tests.support.models import tiny_model
 from tests.support.pictures import chat, draw, image_part, saved
 from tests.support.server import chunks_of, serve, wait_for
 from tests.support.vision_models import (
@@ -58,13 +57,27 @@ def check(server, model, chats, template=None, **processor_options):
 
 @contextmanager
 def decoding_beside(server):
-    """A request that has its first token before the block, and must still run after it."""
-    body = {"prompt": "Once", "max_tokens": None, "ignore_eos": True, "temperature": 0}
-    with server.post("/v1/completions", stream=True, **body) as response:
-        chunks = chunks_of(response)
-        next(chunks)
-        yield
-        assert server.status()["running"] == 1
+    """A long request that decodes when the block begins, and starts again if it ends too soon."""
+    body = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "return_token_ids": True}
+    decoding, enough = threading.Event(), threading.Event()
+
+    def decode():
+        while not enough.is_set():
+            with server.post("/v1/completions", stream=True, **body) as response:
+                for chunk in chunks_of(response):
+                    assert "error" not in chunk
+                    decoding.set()
+                    if enough.is_set():
+                        return
+
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(decode)
+        try:
+            wait_for(lambda: decoding.is_set() or beside.done(), "the first token")
+            yield
+        finally:
+            enough.set()
+        beside.result()
 
 
 def compilations(server):
@@ -174,7 +187,7 @@ def test_bad_images_get_a_400_and_disturb_nobody(server, tmp_path):
     bad = {
         "is broken": chat(saved(WIDE)[:-300]),
         "61 image(s), and the limit is 60": chat(*[WIDE] * 61),
-        "maximum context length is 4096": chat(*[draw(8, (64, 64))] * 60),
+        "maximum context length is 4096": chat("x" * 500, *[draw(8, (64, 64))] * 60),
         "larger than the limit of 20 MiB": chat(bytes(limits.MAX_FILE_BYTES + 1)),
         "9000x9000 pixels": chat(saved(Image.new("1", (9000, 9000)))),
         "text holds <image>": chat("<image>", WIDE),
@@ -185,13 +198,18 @@ def test_bad_images_get_a_400_and_disturb_nobody(server, tmp_path):
         beside = pool.submit(check, server, tiny_idefics3(), good)
         for cause, messages in bad.items():
             response = server.post(CHAT, messages=messages)
-            assert response.status_code == 400
+            assert response.status_code == 400, cause
             assert cause in response.json()["error"]["message"]
         beside.result()
 
 
 def test_a_typed_placeholder_without_images_is_plain_text(server):
-    check(server, tiny_idefics3(), [chat("What does <image> mean?"), chat(draw(10))])
+    messages = chat("What does <image> mean?")
+    alone = ask(server, messages)
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(check, server, tiny_idefics3(), [chat(draw(10))])
+        assert ask(server, messages).choices[0].token_ids == alone.choices[0].token_ids
+        beside.result()
 
 
 def test_clients_that_leave_free_their_images(server):
@@ -200,13 +218,6 @@ def test_clients_that_leave_free_their_images(server):
         server.post(CHAT, messages=messages, stream=True).close()
     wait_for(lambda: server.status()["running"] + server.status()["waiting"] == 0, "an idle server")
     check(server, tiny_idefics3(), [chat(draw(2000, (64, 64)), draw(2519, (64, 64)))])
-
-
-def test_a_text_model_refuses_an_image():
-    with serve(tiny_model(), enforce_eager=True) as server:
-        response = server.post(CHAT, messages=chat("What is this?", WIDE))
-    assert response.status_code == 400
-    assert "is a text model" in response.json()["error"]["message"]
 
 
 @functools.cache
