@@ -134,6 +134,7 @@ async def scripted_ingress(model, **settings) -> AsyncIterator[Ingress]:
     frontend = Frontend(blueprint, SchedulerLink(scheduler.hello, scheduler.locate))
     await scheduler.start()
     listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     port = listener.getsockname()[1]
     config = uvicorn.Config(build_app(frontend), log_config=None, timeout_graceful_shutdown=1)
     server = uvicorn.Server(config)

@@ -47,6 +47,8 @@ async def run(blueprint: Blueprint, workers: list, ready: Path) -> None:
     link = SchedulerLink(blueprint.hello(SECRET), locate)
     app = build_app(Frontend(blueprint, link))
     listener = socket.create_server((HOST, 0), backlog=2048)
+    # asyncio leaves Nagle's delay on for a socket that it did not make.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=3600)
     serving = asyncio.create_task(uvicorn.Server(config).serve([listener]))
     await link.wait_until_serving()

@@ -139,7 +139,8 @@ def test_no_mix_of_requests_compiles_or_runs_the_logprobs_graph(qwen):
     kinds = [{"temperature": 0}, {"top_p": 0.5}, {"top_k": 3}, {"min_p": 0.2}]
 
     def runs(graph):
-        return qwen.metric("podserve:graph_runs_total", graph=graph)
+        is_listed = f'graph="{graph}"' in qwen.get("/metrics").text
+        return qwen.metric("podserve:graph_runs_total", graph=graph) if is_listed else 0
 
     def settle():
         """Workers report their counts now and then: wait for the one that counts a new bias."""

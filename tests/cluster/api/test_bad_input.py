@@ -188,6 +188,7 @@ def test_random_requests_from_the_schema_find_no_500(llama, route, rounds):
     document = llama.get("/openapi.json").json()
     definitions = document["components"]["schemas"]
     schema = document["paths"][route]["post"]["requestBody"]["content"]["application/json"]
+    errors = jsonschema.Draft202012Validator(definitions["Error"])
     rng, answered = random.Random(f"{route}{rounds}"), 0
     for _ in range(rounds):
         body = draw(rng, schema["schema"], definitions, rng.choice([0, 0, 0.1]))
@@ -197,7 +198,7 @@ def test_random_requests_from_the_schema_find_no_500(llama, route, rounds):
         assert response.status_code in (200, 400), (body, response.text)
         answered += response.ok
         if not response.ok:
-            jsonschema.validate(response.json(), definitions["Error"])
+            errors.validate(response.json())
         elif "event-stream" in response.headers["content-type"]:
             assert all("choices" in chunk for chunk in chunks_of(response)), body
     assert answered > rounds / 10

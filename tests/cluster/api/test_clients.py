@@ -32,7 +32,10 @@ def test_a_chat_is_the_same_whole_streamed_and_through_the_helper(smollm):
 
     # A reply goes back into the conversation as the object that it is.
     more = [*CAPITAL, whole.choices[0].message, {"role": "user", "content": "And of Italy?"}]
-    assert "Rome" in chat.create(**ask | {"messages": more}).choices[0].message.content
+    plain = [more[0], {"role": "assistant", "content": text}, more[2]]
+    prompt = smollm.post("/tokenize", messages=plain).json()
+    second = chat.create(**ask | {"messages": more, "max_tokens": 1})
+    assert second.usage.prompt_tokens == prompt["count"]
 
 
 def test_the_parse_helper_gets_its_type(smollm):
@@ -71,16 +74,19 @@ def test_no_part_of_a_stop_string_is_streamed(smollm):
 
 
 def test_a_reply_of_emoji_and_chinese_is_the_same_in_text_chunks_and_bytes(smollm):
-    start = {"role": "assistant", "content": "🙂 你好 " * 6 + "🙂 你好"}
-    ask = {"messages": [*CAPITAL, start], "continue_final_message": True, "temperature": 0}
-    for length in (1, 2, 12):
+    messages = [
+        {"role": "user", "content": "Repeat: " + "🙂你好" * 12},
+        {"role": "assistant", "content": "🙂你好" * 6},
+    ]
+    ask = {"messages": messages, "continue_final_message": True, "temperature": 0}
+    for length in (1, 2, 9):
         [whole] = smollm.complete(**ask, max_tokens=length, logprobs=True)["choices"]
         chunks = smollm.stream(**ask, max_tokens=length)
         text = whole["message"]["content"]
         assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks) == text
         data = bytes(byte for entry in whole["logprobs"]["content"] for byte in entry["bytes"])
         assert data.decode(errors="replace") == text
-    assert "🙂 你好" in text
+    assert text.startswith("🙂你好")
 
 
 def connect(server, request_id, **fields):

@@ -1,6 +1,7 @@
 """The short way to a tokenizer, against AutoTokenizer."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
+from podserve.cluster.blueprint import build_blueprint
 from podserve.cluster.frontend.tokenizer_classes import KNOWN_CLASSES, load_tokenizer
+from podserve.cluster.settings import parse_settings
 from podserve.worker.errors import StartError
 from tests.support.models import SMOLLM, tiny_model
 
@@ -31,16 +34,15 @@ def test_a_broken_tokenizer_ends_the_start(tmp_path):
 
 
 def test_the_ingress_of_a_text_model_imports_neither_torch_nor_ray():
-    script = f"""
-import sys
+    script = """
+import pickle, sys
 from podserve.cluster.api.app import build_app
-from podserve.cluster.blueprint import build_blueprint
 from podserve.cluster.frontend.frontend import Frontend
 from podserve.cluster.frontend.link import SchedulerLink
-from podserve.cluster.settings import parse_settings
 
-blueprint = build_blueprint(parse_settings(dict(model={SMOLLM!r})))
+blueprint = pickle.load(sys.stdin.buffer)
 build_app(Frontend(blueprint, SchedulerLink(blueprint.hello(""), None)))
 print(sorted(set(sys.modules) & set(["torch", "ray", "jax"])))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+    blueprint = pickle.dumps(build_blueprint(parse_settings({"model": SMOLLM})))
+    assert subprocess.check_output([sys.executable, "-c", script], input=blueprint) == b"[]\n"
