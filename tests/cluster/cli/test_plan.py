@@ -50,6 +50,28 @@ def test_a_full_plan_fetches_the_config_alone_and_compiles_each_stage(tmp_path):
     assert report["compile_seconds"] == pytest.approx(sum(times.values()))
 
 
+@pytest.mark.long
+@pytest.mark.timeout(3000)
+def test_70b_with_default_steps_keeps_to_the_allowances_and_to_4_gb():
+    program = """
+import resource, sys
+from podserve.cluster.cli.main import main
+try:
+    main()
+finally:
+    both = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    print(1024 * sum(resource.getrusage(who).ru_maxrss for who in both), file=sys.stderr)
+"""
+    words = ["plan", str(production_model("llama-70b")), "--tpu=v6e-8", "--quick", "--json"]
+    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    print(done.stdout, done.stderr)
+    report = json.loads(done.stdout)
+    assert report["scratch_bytes"] <= report["scratch_allowance_bytes"]
+    assert report["program_bytes"] <= report["program_allowance_bytes"]
+    assert int(done.stderr.split()[-1]) < 4e9
+
+
 def test_what_does_not_fit_exits_with_1_and_names_what_would(capsys):
     words = ["plan", str(production_model("llama-8b")), "--tpu", "v5e-1"]
     with pytest.raises(SystemExit) as end:

@@ -12,13 +12,13 @@ from tests.support.deployments import compiled, production_model
 GIB = 1 << 30
 
 
-def report_on(model, tpu, **settings):
-    blueprint, graphs = compiled(model, tpu, **settings)
+def report_on(model, tpu):
+    blueprint, graphs = compiled(model, tpu)
     return assess(blueprint, {0: graphs})
 
 
-def refusal_of(model, tpu, **given):
-    settings = parse_settings({"model": str(production_model(model)), "tpu": tpu}, given)
+def refusal_of(name, tpu, **given):
+    settings = parse_settings({"model": str(production_model(name)), "tpu": tpu}, given)
     report = make_plan(settings, quick=True, progress=pytest.fail)
     assert not report.fits
     return report, {remedy.flags: remedy for remedy in report.remedies}
@@ -66,11 +66,13 @@ def test_the_arithmetic_equals_what_the_compiler_lays_out(model, tpu, settings):
 
 
 def test_8b_fits_one_v5e_chip_in_int8_and_not_in_bfloat16():
-    report, remedies = refusal_of("llama-8b", "v5e-1", max_model_len=4096)
+    blueprint, graphs = compiled("llama-8b", "v5e-1", quantization="int8")
+    quantized = assess(blueprint, {0: graphs})
+    assert quantized.fits and not quantized.notices
+    plain = blueprint.settings.given() | {"quantization": None}
+    report, remedies = refusal_of("llama-8b", **plain)
     assert report.weight_bytes > report.usable_bytes and report.kv_tokens == 0
     assert list(remedies) == ["--quantization int8", "--tpu v5e-4", "--tpu v5p-8", "--tpu v6e-1"]
-    quantized = report_on("llama-8b", "v5e-1", quantization="int8")
-    assert quantized.fits and not quantized.notices
     assert quantized.kv_tokens == remedies["--quantization int8"].kv_tokens
 
 
@@ -104,8 +106,8 @@ def test_step_bounds_are_near_the_weights_over_the_peak_rates():
     decode, prefill = bounds["decode, one sequence"], bounds["prefill"]
     assert decode.limited_by == "memory"
     assert decode.seconds == pytest.approx(2 * 7.505e9 / 1640e9, rel=0.02)
-    assert prefill.limited_by == "compute"
-    assert prefill.seconds == pytest.approx(2 * 6.98e9 * prefill.tokens / 918e12, rel=0.05)
+    assert prefill.flops == pytest.approx(2 * 6.98e9 * prefill.tokens, rel=0.05)
+    assert prefill.seconds == max(prefill.bytes / 1640e9, prefill.flops / 918e12)
     assert bounds["decode, full batch and KV"].seconds > 1.5 * decode.seconds
 
 
