@@ -39,7 +39,7 @@ def start_stand_in(_: Settings, check: Callable[[Blueprint], None]) -> Iterator[
             return address
 
         link = SchedulerLink(blueprint.hello(SECRET), locate)
-        yield SimpleNamespace(blueprint=blueprint, link=lambda: link)
+        yield SimpleNamespace(blueprint=blueprint, link=lambda: link, is_gone=lambda: False)
 
 
 def run_batch(source: str, target: str) -> None:

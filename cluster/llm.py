@@ -96,7 +96,7 @@ class LLM:
             running = stack.enter_context(engine)
             # On a thread of its own, so that the caller may have a loop too, as a notebook does.
             self._portal = stack.enter_context(start_blocking_portal())
-            dispatching = open_dispatcher(running.blueprint, running.link(), background)
+            dispatching = open_dispatcher(running, background)
             self._dispatcher = stack.enter_context(
                 self._portal.wrap_async_context_manager(dispatching)
             )
@@ -152,6 +152,8 @@ class LLM:
         )
         try:
             return work.result()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
         finally:
             work.cancel()
 

@@ -8,16 +8,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ..blueprint import Blueprint
 from ..frontend.errors import ApiError
 from ..frontend.frontend import BACKGROUND_PRIORITY, Frontend
-from ..frontend.link import SchedulerLink
+from ..runtime.engine import Engine
+from .stores import BatchError
 
 log = logging.getLogger(__name__)
 
 # Requests with images are large, so their number alone does not bound memory.
 _MAX_OPEN_CHARS = 2**30
 _RECOUNT_SECONDS = 5.0
+_RECONNECT_SECONDS = 0.5
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 5.0
 
@@ -25,34 +26,39 @@ Answer = tuple[int, dict[str, Any]]
 
 
 class Dispatcher:
-    def __init__(self, frontend: Frontend, slots_per_replica: int, background: bool) -> None:
+    def __init__(
+        self, frontend: Frontend, slots_per_replica: int, queue: int, background: bool
+    ) -> None:
         self._frontend = frontend
         self._slots_per_replica = slots_per_replica
+        self._queue = queue
         self._priority = BACKGROUND_PRIORITY if background else 0
-        self._replicas = 1
+        self._window = 0
         self._open = 0
         self._open_chars = 0
         self._room = asyncio.Event()
         # Why requests are being sent again, for as long as some are.
         self._delays: dict[str, str] = {}
         self.outage: str | None = None
+        self.abandoned = False
+        self.resize(1)
 
     @property
     def delay(self) -> str | None:
         return self.outage or next(iter(self._delays.values()), None)
 
     def resize(self, replicas: int) -> None:
-        self._replicas = max(replicas, 1)
+        """Twice the slots: whenever a request ends, the next is tokenized and queued already."""
+        slots = self._slots_per_replica * max(replicas, 1)
+        self._window = slots + min(slots, self._queue)
         self._room.set()
 
     async def start(
         self, group: asyncio.TaskGroup, work: Callable[[], Awaitable[None]], chars: int = 0
     ) -> None:
         """Waits for room, then runs `work` in the group."""
-        # Twice the slots: whenever a request ends, the next is tokenized and queued already.
         while self._open and (
-            self._open >= 2 * self._slots_per_replica * self._replicas
-            or self._open_chars + chars > _MAX_OPEN_CHARS
+            self._open >= self._window or self._open_chars + chars > _MAX_OPEN_CHARS
         ):
             self._room.clear()
             await self._room.wait()
@@ -70,7 +76,7 @@ class Dispatcher:
         """The status and body that HTTP gives. A full queue or a lost host is waited out."""
         pause = _FIRST_RETRY_SECONDS
         try:
-            while True:
+            while not self.abandoned:
                 try:
                     return 200, await self._frontend.complete(
                         url, body, request_id, base_priority=self._priority
@@ -86,32 +92,34 @@ class Dispatcher:
             return 500, ApiError("The request met an internal error.", status=500).body()
         finally:
             self._delays.pop(request_id, None)
+        raise BatchError("The podserve that ran these requests was stopped. Run again to resume.")
 
 
 @asynccontextmanager
-async def open_dispatcher(
-    blueprint: Blueprint, link: SchedulerLink, background: bool
-) -> AsyncIterator[Dispatcher]:
-    """Closes the link when it ends."""
-    frontend = Frontend(blueprint, link)
-    dispatcher = Dispatcher(frontend, blueprint.shapes.max_num_seqs, background)
-    link.start()
-    counting = asyncio.create_task(_follow_replicas(link, dispatcher))
+async def open_dispatcher(engine: Engine, background: bool) -> AsyncIterator[Dispatcher]:
+    blueprint = engine.blueprint
+    frontend = Frontend(blueprint, engine.link())
+    slots, queue = blueprint.shapes.max_num_seqs, blueprint.settings.max_queued_requests
+    dispatcher = Dispatcher(frontend, slots, queue, background)
+    following = asyncio.create_task(_follow_engine(engine, frontend, dispatcher))
     try:
         yield dispatcher
     finally:
-        counting.cancel()
+        following.cancel()
         await frontend.close()
 
 
-async def _follow_replicas(link: SchedulerLink, dispatcher: Dispatcher) -> None:
-    while True:
+async def _follow_engine(engine: Engine, frontend: Frontend, dispatcher: Dispatcher) -> None:
+    while not dispatcher.abandoned:
         try:
-            replicas = json.loads((await link.describe()).status_json)["replicas"]
+            status = json.loads((await frontend.link.describe()).status_json)
         except ApiError as error:
             dispatcher.outage = str(error)
-            await asyncio.sleep(_FIRST_RETRY_SECONDS)
-            continue
-        dispatcher.resize(len(replicas))
-        dispatcher.outage = None if link.serving else "No replica is ready."
-        await asyncio.sleep(_RECOUNT_SECONDS)
+            dispatcher.abandoned = await asyncio.to_thread(engine.is_gone)
+            await asyncio.sleep(_RECONNECT_SECONDS)
+        else:
+            dispatcher.resize(len(status["replicas"]))
+            dispatcher.outage = None if status["serving"] else "No replica is ready."
+            await asyncio.sleep(_RECOUNT_SECONDS)
+    # Ends the open requests, which would otherwise wait for a scheduler until their deadline.
+    await frontend.close()

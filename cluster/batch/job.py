@@ -90,6 +90,7 @@ class Job:
             await asyncio.to_thread(self._output.write, rows)
             self._written.set()
             progress.update(self._dispatcher.delay)
+        await asyncio.to_thread(self._output.flush)
 
 
 def _take_some(items: Iterator[Item]) -> list[Item]:

@@ -23,8 +23,11 @@ class Output(Protocol):
     def write(self, rows: bytes) -> None:
         """Takes whole rows, or none: it is also how an output gets to act on the time."""
 
+    def flush(self) -> None:
+        """Makes every row so far last."""
+
     def close(self) -> None:
-        """Stores what is held back and, if the ledger is complete, leaves the finished file."""
+        """Flushes and, if the ledger is complete, leaves the finished file."""
 
 
 def open_output(target: Location, ledger: Ledger, overwrite: bool = False) -> Output:
@@ -58,10 +61,13 @@ class _AppendedFile:
             self._file.write(rows)
             self._file.flush()
 
+    def flush(self) -> None:
+        with self._target.explaining("write"):
+            os.fsync(self._file.fileno())
+
     def close(self) -> None:
         with self._target.explaining("write"), self._file:
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            self.flush()
 
     def _lock(self) -> None:
         try:
@@ -102,14 +108,17 @@ class _PartedFile:
     def write(self, rows: bytes) -> None:
         self._held += rows
         is_due = time.monotonic() - self._stored_at >= PART_SECONDS
-        if len(self._held) >= _PART_BYTES or (self._held and is_due):
+        if is_due or len(self._held) >= _PART_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._held:
             with self._target.explaining("write"):
                 self._store_part()
 
     def close(self) -> None:
+        self.flush()
         with self._target.explaining("write"):
-            if self._held:
-                self._store_part()
             if self._ledger.is_complete:
                 if not self._is_joined:
                     self._join()

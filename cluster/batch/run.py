@@ -18,6 +18,7 @@ from .source import Source
 from .stores import BatchError, Location
 
 _HTTP_ONLY = ("host", "port", "api_key", "ingress_replicas")
+_RAY_WORKING_FOLDERS = "/runtime_resources/working_dir_files/"
 
 
 class _NothingLeft(Exception):
@@ -32,6 +33,11 @@ class BatchRun:
         origin, self._target = Location.parse(input_name), Location.parse(output_name)
         if origin.is_same_file(self._target):
             raise BatchError(f"The output {output_name} is the input. Name another file.")
+        if _RAY_WORKING_FOLDERS in self._target.path:
+            tell(
+                f"{output_name} is in the job's working folder, which Ray deletes after the job. "
+                "To keep the rows, give a URL or an absolute path."
+            )
         self._source = Source.survey(origin)
         self._overwrite = overwrite
         self._closing = ExitStack()
@@ -68,7 +74,7 @@ class BatchRun:
             raise _NothingLeft
 
     async def _answer_all(self, engine: Engine, background: bool) -> None:
-        async with open_dispatcher(engine.blueprint, engine.link(), background) as dispatcher:
+        async with open_dispatcher(engine, background) as dispatcher:
             job = Job(self._source, self._ledger, self._output, dispatcher)
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, job.stop)

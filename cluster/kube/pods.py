@@ -7,7 +7,7 @@ and the scheduler that it starts, off the head and off the slices.
 from importlib import metadata
 from typing import Any
 
-from ..runtime.local_ray import DRAIN_SECONDS, SERVE_SETTINGS
+from ..runtime.local_ray import DRAIN_SECONDS, SERVE_PATIENCE, SERVE_SETTINGS
 from ..settings import API_KEY_VARIABLE
 from .deployment import Deployment
 
@@ -154,7 +154,8 @@ def _pod(deployment: Deployment, role: str, resources: Json) -> Json:
 
 def _ray_pod(deployment: Deployment, role: str, resources: Json, drain_seconds: int) -> Json:
     pod = _pod(deployment, role, resources)
-    plain = {"HF_HOME": deployment.cache_path, "RAY_USAGE_STATS_ENABLED": "0"} | SERVE_SETTINGS
+    plain = {"HF_HOME": deployment.cache_path, "RAY_USAGE_STATS_ENABLED": "0"}
+    plain |= SERVE_SETTINGS | SERVE_PATIENCE
     _container(pod)["env"] = [
         *({"name": name, "value": value} for name, value in plain.items()),
         {"name": "HF_TOKEN"} | _from_secret(deployment, "hf-token", optional=True),

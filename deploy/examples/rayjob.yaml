@@ -91,6 +91,10 @@ spec:
               value: "1"
             - name: RAY_SERVE_ENABLE_DIRECT_INGRESS
               value: "0"
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: "120"
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: "60"
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef:
@@ -170,6 +174,10 @@ spec:
               value: "1"
             - name: RAY_SERVE_ENABLE_DIRECT_INGRESS
               value: "0"
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: "120"
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S
+              value: "60"
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef:

@@ -19,6 +19,15 @@ from tests.support.server import ROOT
 
 SECRET = {"api-key": "the-key"}
 
+# A busy machine must not look like a dead node.
+_PATIENCE = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "600",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "600",
+    "RAY_health_check_failure_threshold": "100",
+    "RAY_worker_register_timeout_seconds": "600",
+}
+_STARTS = 5
+
 
 def manifest_text(*words) -> str:
     """What `podserve manifest` prints. A refusal is printed too, and raises SystemExit."""
@@ -76,7 +85,13 @@ def run_pods(resource: dict, tpu_type: str) -> Iterator[Pods]:
     with tempfile.TemporaryFile("w+") as log:
         # The child takes the cluster down when its input ends, so it cannot outlive this process.
         child = subprocess.Popen(
-            command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            command,
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
         )
         try:
             found = child.stdout.readline()
@@ -89,18 +104,20 @@ def run_pods(resource: dict, tpu_type: str) -> Iterator[Pods]:
 
 def _operate(groups: dict[str, dict], tpu_type: str) -> None:
     from podserve.cluster.runtime.local_ray import keep_ray_local, scratch_home
+    from podserve.cluster.runtime.private_head import adopt_orphans, kill_descendants
 
+    adopt_orphans()
     parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    inherited = dict(os.environ)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    os.environ.update(_PATIENCE)
     keep_ray_local()
     with scratch_home():
         from ray.cluster_utils import Cluster
 
-        env = dict(os.environ.items() - inherited.items())
-        cluster = Cluster()
+        env = dict(os.environ)
+        cluster = Cluster(shutdown_at_exit=False)
         try:
             nodes = [
                 _start_pod(cluster, name, group, f"{name}-{replica}", host, tpu_type)
@@ -112,10 +129,12 @@ def _operate(groups: dict[str, dict], tpu_type: str) -> None:
             print(json.dumps(vars(found)), file=parent, flush=True)
             sys.stdin.read()
         finally:
-            cluster.shutdown()
+            kill_descendants()
 
 
 def _start_pod(cluster, name: str, group: dict, slice_name: str, host: int, tpu_type: str) -> dict:
+    from podserve.cluster.runtime.lean_node import SYSTEM_CONFIG
+
     container = container_of(group)
     env = {}
     for variable in container["env"]:
@@ -124,14 +143,11 @@ def _start_pod(cluster, name: str, group: dict, slice_name: str, host: int, tpu_
             env[variable["name"]] = value
     # The cache volume does not exist here.
     del env["HF_HOME"]
-    options = {
-        # A pod offers Ray the CPUs it requests. One is enough, and Ray starts a process for each.
-        "num_cpus": int(group["rayStartParams"].get("num-cpus", 1)),
-        "dashboard_agent_listen_port": free_port(),
-    }
+    # A pod offers Ray the CPUs it requests. One is enough, and Ray starts a process for each.
+    options = {"num_cpus": int(group["rayStartParams"].get("num-cpus", 1))}
     if name == "head":
+        options["_system_config"] = dict(SYSTEM_CONFIG)
         options |= {"include_dashboard": True, "dashboard_host": "127.0.0.1", "no_monitor": True}
-        options["dashboard_port"] = free_port()
     if chips := container["resources"]["limits"].get("google.com/tpu"):
         options["resources"] = {"TPU": int(chips)}
         selector = group["template"]["spec"]["nodeSelector"]
@@ -142,8 +158,21 @@ def _start_pod(cluster, name: str, group: dict, slice_name: str, host: int, tpu_
     with pytest.MonkeyPatch.context() as patch:
         for variable, value in env.items():
             patch.setenv(variable, value)
-        node = cluster.add_node(**options)
+        node = _add_node(cluster, options)
     return {"group": name, "id": node.node_id, "agent_port": options["dashboard_agent_listen_port"]}
+
+
+def _add_node(cluster, options: dict):
+    """A raylet gives its agent a fixed time to start. Kubernetes would start it again, too."""
+    for attempt in range(1, _STARTS + 1):
+        options["dashboard_agent_listen_port"] = free_port()
+        if options.get("include_dashboard"):
+            options["dashboard_port"] = free_port()
+        try:
+            return cluster.add_node(**options)
+        except Exception as error:
+            if attempt == _STARTS or "timed out during startup" not in str(error):
+                raise
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -61,7 +62,7 @@ class Batch:
         source = Source.survey(Location.parse(str(write_lines(folder / "in.jsonl", requests))))
         self.ledger = Ledger(Stamp(source.digest, "0" * 64), size)
         self.output = outputs.open_output(Location.parse(TARGET), self.ledger)
-        self.dispatcher = Dispatcher(frontend, SLOTS, background)
+        self.dispatcher = Dispatcher(frontend, SLOTS, 100, background)
         self.job = Job(source, self.ledger, self.output, self.dispatcher)
         self.shown = io.StringIO()
         self.console = Console(file=self.shown, force_terminal=terminal, width=120)
@@ -69,7 +70,6 @@ class Batch:
     async def run(self):
         with Progress(self.ledger, self.console) as shown:
             await self.job.run(shown)
-        self.output.close()
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +84,7 @@ async def test_a_lost_host_or_a_full_queue_never_becomes_an_error_row(tmp_path):
     errors = {"p0": waits, "p1": [ApiError("Too\x1b\nlong.", code="long")], "p2": [KeyError("bug")]}
     batch = Batch(tmp_path, StandIn(errors), 4)
     await batch.run()
+    batch.output.close()
 
     rows = {row["custom_id"]: row for row in read_rows(TARGET)}
     assert [rows[index]["response"]["status_code"] for index in range(4)] == [200, 400, 500, 200]
@@ -126,6 +127,7 @@ async def test_a_stopped_job_stores_what_it_finished_and_the_next_does_the_rest(
     second = Batch(tmp_path, StandIn(passes=293), 300)
     assert second.ledger.rows == 7
     await second.run()
+    second.output.close()
     echoes = sorted(
         (row["custom_id"], row["response"]["body"]["echo"]) for row in read_rows(TARGET)
     )
@@ -161,6 +163,7 @@ async def test_every_replica_of_the_real_scheduler_is_filled_also_one_that_joins
     hello, scheduler = blueprint.hello("secret"), SchedulerService(blueprint, "secret")
     address = await scheduler.start("127.0.0.1")
     link = SchedulerLink(hello, lambda: asyncio.sleep(0, address))
+    engine = SimpleNamespace(blueprint=blueprint, link=lambda: link, is_gone=lambda: False)
     body = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True}
 
     async def feed():
@@ -176,7 +179,7 @@ async def test_every_replica_of_the_real_scheduler_is_filled_also_one_that_joins
 
     async with AsyncExitStack() as stack, asyncio.timeout(120):
         stack.push_async_callback(scheduler.stop)
-        dispatcher = await stack.enter_async_context(open_dispatcher(blueprint, link, False))
+        dispatcher = await stack.enter_async_context(open_dispatcher(engine, False))
         stack.callback(asyncio.create_task(feed()).cancel)
         replicas = []
         for count in (1, 2, 3):
@@ -187,3 +190,15 @@ async def test_every_replica_of_the_real_scheduler_is_filled_also_one_that_joins
             await link.wait_until_serving()
             while await load() != ([SLOTS] * count, SLOTS * count):
                 await asyncio.sleep(0.01)
+
+
+async def test_requests_end_with_the_cause_when_the_engine_is_stopped_for_good():
+    async def locate():
+        raise ConnectionError("no scheduler is running")
+
+    blueprint = build_blueprint(parse_settings({"model": str(tiny_model())}))
+    link = SchedulerLink(blueprint.hello("secret"), locate)
+    engine = SimpleNamespace(blueprint=blueprint, link=lambda: link, is_gone=lambda: True)
+    async with open_dispatcher(engine, True) as dispatcher, asyncio.timeout(120):
+        with pytest.raises(BatchError, match="was stopped"):
+            await dispatcher.answer(COMPLETIONS_URL, {"prompt": "x"}, "id")
