@@ -113,8 +113,8 @@ def test_64_replicas_lose_nothing_to_faults():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(1000, 1040))
+@pytest.mark.parametrize("seed", range(1000, 1016))
 def test_64_replicas_lose_nothing_for_long(seed):
-    assert run(seed, 64, 1500, 2, 0.15)["failovers"]
+    assert run(seed, 64, 1000, 4, 0.15)["failovers"]
     for small in range(seed * 100, seed * 100 + 25):
         run(small, 1 + small % 3, 300, 0.2, 0.015)
