@@ -1,11 +1,17 @@
 """The real TPU kernel, interpreted on the CPU, with podserve's cache layout and arguments."""
 
+from types import SimpleNamespace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax._src import cloud_tpu_init
 
-from podserve.worker.attention import tpu
+from podserve.protos.shapes_pb2 import Shapes
+from podserve.worker.attention import cpu, tpu
+from podserve.worker.jax_lowering import lower
 from tests.support.tpu_interpreter import interpret_tpu
 
 PAGE_SIZE, NUM_PAGES, MAX_SEQS, PAGES_PER_SEQ, TOKENS = 16, 12, 4, 4, 64
@@ -43,15 +49,28 @@ def plain_attention(q, k, v):
     return out.transpose(1, 2).numpy()
 
 
+def cache_for(kind, kv_heads, head_dim, dtype):
+    """In that kind's own layout, and full of NaN."""
+    decoder = SimpleNamespace(num_kv_heads=kv_heads, head_dim=head_dim)
+    config = SimpleNamespace(
+        spec=SimpleNamespace(decoder=decoder),
+        shapes=Shapes(num_pages=NUM_PAGES, page_size=PAGE_SIZE),
+        device="tpu" if kind is tpu else "cpu",
+        dtype=dtype,
+        tensor_parallel_size=1,
+    )
+    return jnp.full(kind.cache_spec(config).shape, jnp.nan, dtype)
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "stored_kv_heads", "dtype", "tolerance"),
+    ("heads", "kv_heads", "head_dim", "dtype", "tolerance"),
     [
-        pytest.param(9, 3, 64, 4, jnp.float32, 1e-5, id="padded"),
-        pytest.param(6, 2, 128, 2, jnp.bfloat16, 2e-2, id="bfloat16"),
+        pytest.param(9, 3, 64, "float32", 1e-5, id="padded"),
+        pytest.param(6, 2, 128, "bfloat16", 2e-2, id="bfloat16"),
     ],
 )
-def test_the_kernel_agrees_with_plain_attention(
-    heads, kv_heads, head_dim, stored_kv_heads, dtype, tolerance
+def test_the_kernel_agrees_with_plain_and_with_cpu_attention(
+    heads, kv_heads, head_dim, dtype, tolerance
 ):
     random = np.random.default_rng(0)
     q, k, v = (
@@ -59,20 +78,32 @@ def test_the_kernel_agrees_with_plain_attention(
         for count in (heads, kv_heads, kv_heads)
     )
     expected = plain_attention(q, k, v)
-    cache = jnp.full(tpu.cache_shape(NUM_PAGES, PAGE_SIZE, stored_kv_heads, 128), jnp.nan, dtype)
+    cache, cpu_cache = (cache_for(kind, kv_heads, head_dim, dtype) for kind in (tpu, cpu))
+    on_cpu = jax.jit(cpu.paged_attention)
     for step in STEPS:
         new = [jnp.asarray(flatten(x, step), dtype) for x in (q, k, v)]
+        batch = [jnp.asarray(value) for value in arguments(step)]
         with interpret_tpu():
-            out, cache = tpu.attend(*new, cache, *map(jnp.asarray, arguments(step)))
+            out, cache = tpu.paged_attention(*new, cache, *batch)
             out = np.asarray(out, np.float32)
         # Padded tokens give zeros.
         np.testing.assert_allclose(out, np.nan_to_num(flatten(expected, step)), atol=tolerance)
+        cpu_out, cpu_cache = on_cpu(*new, cpu_cache, *batch)
+        live = sum(count for _, count in step)
+        np.testing.assert_allclose(out[:live], np.float32(cpu_out[:live]), atol=tolerance)
 
 
 def test_an_empty_step_writes_only_the_reserved_page():
-    new = jnp.ones((TOKENS, 1, 128))
-    cache = jnp.zeros(tpu.cache_shape(NUM_PAGES, PAGE_SIZE, 1, 128))
+    new, cache = jnp.ones((TOKENS, 1, 128)), cache_for(tpu, 1, 128, "float32")
     with interpret_tpu():
-        out, cache = tpu.attend(new, new, new, cache, *map(jnp.asarray, arguments([])))
+        out, cache = tpu.paged_attention(new, new, new, cache, *map(jnp.asarray, arguments([])))
         assert not out.any()
-    assert not cache[1:].any()
+    assert jnp.isnan(cache[1:]).all()
+
+
+def test_the_kernel_is_lowered_where_jax_has_seen_a_tpu(monkeypatch):
+    monkeypatch.setattr(cloud_tpu_init, "running_in_cloud_tpu_vm", True)
+    floats = [(TOKENS, 1, 128)] * 3 + [(NUM_PAGES, PAGE_SIZE, 2, 128)]
+    inputs = [(shape, torch.bfloat16) for shape in floats]
+    inputs += [(value.shape, torch.int32) for value in arguments([])]
+    assert b"tpu_custom_call" in lower(tpu.paged_attention, inputs, "tpu", None)
