@@ -1,0 +1,55 @@
+"""What is not implemented is refused by name, never run wrongly."""
+
+import pytest
+
+from podserve.worker.errors import StartError
+from podserve.worker.models.families import read_spec
+from podserve.worker.models.spec import Llama3Scaling
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({}, "model type"),
+        ({"model_type": "qwen2", "rope_scaling": YARN}, "yarn"),
+        ({"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "llama", "hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "Sequence"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_a_refusal_names_the_feature(config, named):
+    with pytest.raises(StartError, match=named):
+        read_spec(config)
+
+
+def test_llama_3_scaling_is_read_as_hub_configs_spell_it():
+    scaling = {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+    config = {"rope_theta": 500000.0, "rope_scaling": scaling, "max_position_embeddings": 131072}
+    decoder = read_spec({"model_type": "llama"} | config).decoder
+    assert (decoder.rope_theta, decoder.rope_scaling) == (500000, Llama3Scaling(8, 1, 4, 8192))
+
+
+@pytest.mark.parametrize(
+    ("config", "window"),
+    [
+        ({"model_type": "mistral", "sliding_window": 4096}, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, None),
+        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": False}, None),
+        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, 64),
+    ],
+)
+def test_a_window_counts_only_where_the_model_uses_it(config, window):
+    assert read_spec(config).decoder.sliding_window == window

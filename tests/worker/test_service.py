@@ -1,0 +1,108 @@
+"""A real worker behind its gRPC service, with the test as its scheduler."""
+
+import queue
+from contextlib import contextmanager
+
+import grpc
+import pytest
+
+from podserve.protos.handshake import GRPC_OPTIONS
+from podserve.protos.worker_pb2 import Activations, PixelPart, Step, ToWorker
+from podserve.protos.worker_pb2_grpc import WorkerStub
+from podserve.worker.service import WorkerServer
+from tests.support.engine import blueprint_for, random_ids
+from tests.support.models import greedy, tiny_model
+
+EPOCH = 3
+PROMPT = random_ids(9)
+
+
+@pytest.fixture
+def blueprint():
+    return blueprint_for(tiny_model())
+
+
+@pytest.fixture
+def stub(blueprint):
+    server = WorkerServer(blueprint.worker_config(0), blueprint.hello("s"), EPOCH, "127.0.0.1")
+    server.load(lambda *progress: None)
+    with grpc.insecure_channel(server.address, GRPC_OPTIONS) as channel:
+        yield WorkerStub(channel)
+    server.stop()
+
+
+@contextmanager
+def stream(stub, hello, *steps):
+    outbox = queue.SimpleQueue()
+    for message in (ToWorker(hello=hello), *(ToWorker(step=step) for step in steps)):
+        outbox.put(message)
+    call = stub.Run(iter(outbox.get, None), timeout=300)
+    try:
+        yield call
+    finally:
+        call.cancel()
+        outbox.put(None)
+
+
+def take(call, kind, count=1):
+    found = (getattr(message, kind) for message in call if message.HasField(kind))
+    return [next(found) for _ in range(count)]
+
+
+def prefill(number, epoch=EPOCH):
+    step = Step(epoch=epoch, number=number, reset=True, token_bucket=16, row_bucket=1)
+    step.admissions.add(slot=1, tokens=PROMPT, prompt_length=len(PROMPT), pages=[2])
+    step.chunk_slots.append(1)
+    step.chunk_lengths.append(len(PROMPT))
+    return step
+
+
+def decode(number):
+    return Step(epoch=EPOCH, number=number, decode_slots=[1], token_bucket=1, row_bucket=1)
+
+
+def test_steps_in_flight_feed_on_samples_that_never_left_the_device(stub, blueprint):
+    with stream(stub, blueprint.hello("s"), prefill(1), *map(decode, range(2, 6))) as call:
+        results = take(call, "result", 5)
+    assert [result.number for result in results] == [1, 2, 3, 4, 5]
+    assert [result.tokens[0] for result in results] == greedy(tiny_model(), PROMPT, 5)
+
+
+def test_a_new_scheduler_learns_the_last_steps_and_displaces_the_old(stub, blueprint):
+    with stream(stub, blueprint.hello("s"), prefill(1), decode(2)) as old:
+        first, _ = take(old, "result", 2)
+        with stream(stub, blueprint.hello("s"), prefill(3)) as new:
+            (welcome,) = take(new, "welcome")
+            (again,) = take(new, "result")
+        assert not any(message.HasField("result") for message in old)
+    assert list(welcome.recent_steps) == [prefill(1), decode(2)]
+    assert (again.number, again.tokens) == (3, first.tokens)
+
+
+def test_a_compile_is_announced_so_that_it_is_not_taken_for_a_hang(stub, blueprint):
+    with stream(stub, blueprint.hello("s"), prefill(1)) as call:
+        seen = next(m for m in call if m.heartbeat.compiling or m.HasField("result"))
+    assert seen.heartbeat.compiling
+
+
+@pytest.mark.parametrize("step", [prefill(2), prefill(1, EPOCH - 1)], ids=["gap", "epoch"])
+def test_a_step_out_of_turn_is_a_fault_and_is_not_run(stub, blueprint, step):
+    with stream(stub, blueprint.hello("s"), step) as call:
+        answer = next(m for m in call if m.WhichOneof("kind") in ("fault", "result"))
+    assert f"step 1 of epoch {EPOCH} was due" in answer.fault
+
+
+@pytest.mark.parametrize("cause", ["secret", "shapes", "serves"])
+def test_every_call_needs_the_secret_the_model_and_the_shapes(stub, blueprint, cause):
+    hello = blueprint.hello("wrong" if cause == "secret" else "s")
+    hello.shapes.num_pages += cause == "shapes"
+    hello.model += "x" * (cause == "serves")
+    calls = [
+        lambda: next(stub.Run(iter([ToWorker(hello=hello)]))),
+        lambda: stub.PutPixels(iter([PixelPart(hello=hello)])),
+        lambda: stub.PutActivations(iter([Activations(hello=hello, epoch=EPOCH)])),
+    ]
+    for call in calls:
+        with pytest.raises(grpc.RpcError, match=cause) as refusal:
+            call()
+        assert refusal.value.code() == grpc.StatusCode.PERMISSION_DENIED
