@@ -97,6 +97,18 @@ def test_prompts_and_answers_are_cached_under_their_salt():
     assert [client.finish.cached_tokens for client in (first, again, salted)] == [0, 28, 0]
 
 
+@pytest.mark.parametrize("page_size", [1, 2, 3])
+def test_the_kv_of_a_token_that_an_abort_dropped_is_not_cached(page_size):
+    simulation = Simulation(make_shapes(page_size=page_size))
+    first = simulation.submit(prompt(1, 8), max_tokens=50)
+    simulation.run_until(lambda: len(first.tokens) == 3)
+    simulation.cancel(first)
+    simulation.finish()
+    second = simulation.submit([*prompt(1, 8), *first.tokens, 5, 6, 7])
+    simulation.finish()
+    assert second.finish.cached_tokens == 11 - 11 % page_size
+
+
 def test_choices_compute_their_prompt_once():
     simulation = Simulation(make_shapes(budget=64, page_size=16))
     simulation.submit(prompt(1, 100), max_tokens=3, n=5)
