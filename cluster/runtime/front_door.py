@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 from ray import serve
@@ -51,9 +52,14 @@ def open_front_door(
     application: serve.Application, name: str, host: str, port: int, environment: dict[str, Any]
 ) -> None:
     """Starts the proxy. The ingress starts in the background."""
+    one_proxy = is_loopback(host)
+    if one_proxy and environment:
+        # Otherwise an ingress on the proxy's own node would get every request.
+        evenly = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
+        environment = {"env_vars": environment["env_vars"] | evenly}
     try:
         serve.start(
-            proxy_location="HeadOnly" if is_loopback(host) else "EveryNode",
+            proxy_location="HeadOnly" if one_proxy else "EveryNode",
             http_options={"host": host, "port": port},
             logging_config={"enable_access_log": False},
             controller_options={"runtime_env": environment} if environment else None,
@@ -88,6 +94,23 @@ def is_running(name: str) -> bool:
 
 def drain(name: str) -> None:
     """Deletes the application, and returns when its open requests have finished."""
+    status = serve.status().applications.get(name)
+    if status is not None and status.status == ApplicationStatus.RUNNING:
+        _turn_away_new_requests(name)
+    _delete(name)
+
+
+def _turn_away_new_requests(name: str) -> None:
+    """Deleting alone would wait too, but answer 404 meanwhile, which no client retries."""
+    with suppress(Exception):
+        ingress: Any = serve.get_app_handle(name)
+        try:
+            ingress.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10, return_exceptions=True)
+        finally:
+            ingress.shutdown()
+
+
+def _delete(name: str) -> None:
     if is_deployed(name):
         serve.delete(name, _blocking=False)
     deadline = time.monotonic() + DRAIN_SECONDS + 30
@@ -100,6 +123,6 @@ def close_front_door(name: str, *, wait: bool = True) -> None:
     if not wait and is_deployed(name):
         serve.delete(name, _blocking=False)
         kill_ingress(name)
-    drain(name)
+    (drain if wait else _delete)(name)
     if not serve.status().applications:
         serve.shutdown()

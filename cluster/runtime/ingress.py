@@ -14,6 +14,7 @@ from ...worker.errors import StartError
 from ..blueprint import Blueprint
 from .charter import Charter
 from .directory import claim_application, find_actor, locate_scheduler, supervisor_name
+from .local_ray import DRAIN_SECONDS
 from .logs import publish_logs
 from .slow_clients import drop_stalled_clients
 from .supervisor import start_supervisor
@@ -40,7 +41,8 @@ class Ingress:
         self._heartbeat = asyncio.create_task(self._hold_deployment())
         try:
             rank = getattr(serve.get_replica_context().rank, "rank", 0)
-            self._app, self._link = await asyncio.to_thread(_build, blueprint, charter, rank)
+            self._app, self._frontend = await asyncio.to_thread(_build, blueprint, charter, rank)
+            self._link = self._frontend.link
             if launched is None:
                 await self._wait_for_warm_up()
         except Exception as error:
@@ -58,6 +60,11 @@ class Ingress:
         """Replicas that are down leave it healthy: it has streams to keep alive."""
         if self._dismissal is not None:
             raise RuntimeError(self._dismissal)
+
+    async def drain(self) -> None:
+        """Answers new requests with 503, and returns when the open ones have ended."""
+        if not await self._frontend.drain(DRAIN_SECONDS):
+            await self._frontend.close()
 
     async def _wait_for_warm_up(self) -> None:
         said: set[str] = set()
@@ -109,4 +116,5 @@ def _build(blueprint: Blueprint, charter: Charter, rank: int) -> tuple[Any, Any]
     from ..frontend.link import SchedulerLink
 
     link = SchedulerLink(blueprint.hello(charter.secret), partial(locate_scheduler, charter.name))
-    return build_app(Frontend(blueprint, link, rank)), link
+    frontend = Frontend(blueprint, link, rank)
+    return build_app(frontend), frontend

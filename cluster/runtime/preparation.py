@@ -24,9 +24,11 @@ def prepare(
 ) -> Iterator[Blueprint]:
     """Inside, Ray is connected. `check` is called before the wait for that. Raises StartError."""
     replicas = 1 if settings.replicas == "auto" else settings.replicas
-    workers = replicas * make_layout(settings).workers_per_replica
+    # On a cluster the layout depends on the slices that it has.
+    private = RaySession(settings.ray_address).is_private
+    workers = replicas * make_layout(settings).workers_per_replica if private else 0
     session = RaySession(settings.ray_address, workers + _HELPER_PROCESSES + extra_processes)
-    if session.is_private and workers > (limit := 16 * (os.cpu_count() or 1)):
+    if workers > (limit := 16 * (os.cpu_count() or 1)):
         raise StartError(
             f"{workers} workers are too many for this machine, which takes {limit}. Lower "
             "--replicas, or join a cluster with --ray-address."
