@@ -3,6 +3,8 @@
 import torch
 
 _GROUP = 128
+# The TPU compiler sorts a shorter row in place of searching it, and takes seconds to build a sort.
+_LEAST_WIDTH = 2560
 
 
 def score(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> tuple[torch.Tensor, ...]:
@@ -30,11 +32,16 @@ def _top(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         return values, ids.int()
     padded = torch.nn.functional.pad(logits, (0, -size % _GROUP), value=-torch.inf)
     groups = padded.reshape(rows, -1, _GROUP)
-    best_groups = groups.amax(-1).topk(count).indices.int()
+    best_groups = _topk(groups.amax(-1), count).indices.int()
     firsts = torch.arange(rows, dtype=torch.int32, device=logits.device) * groups.shape[1]
     flat = (best_groups + firsts.unsqueeze(1)).reshape(-1)
     candidates = groups.reshape(-1, _GROUP).index_select(0, flat).reshape(rows, -1)
-    values, places = candidates.topk(count)
+    values, places = _topk(candidates, count)
     offsets = torch.arange(_GROUP, dtype=torch.int32, device=logits.device)
     ids = (best_groups.unsqueeze(-1) * _GROUP + offsets).reshape(rows, -1)
     return values, ids.gather(1, places)
+
+
+def _topk(rows: torch.Tensor, count: int) -> torch.return_types.topk:
+    padding = max(0, _LEAST_WIDTH - rows.shape[1])
+    return torch.nn.functional.pad(rows, (0, padding), value=-torch.inf).topk(count)
