@@ -42,4 +42,6 @@ def tpu_environment(config: WorkerConfig, current: Mapping[str, str]) -> dict[st
         "TPU_CHIPS_PER_HOST_BOUNDS": _CHIP_BOUNDS[chips],
         "TPU_PROCESS_BOUNDS": "1,1,1",
         "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_WORKER_ID": "0",
+        "TPU_WORKER_HOSTNAMES": "localhost",
     }

@@ -109,6 +109,8 @@ def compiler_environment(generation: str) -> dict[str, str]:
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
         "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
         "LIBTPU_INIT_ARGS": " ".join(flags),
+        # A CPU worker in this process's parent leaves flags here that are not for a TPU.
+        "XLA_FLAGS": "",
     }
 
 
