@@ -38,7 +38,7 @@ _MAX_STOP_TOKENS = 64
 _CACHED_IMAGE_TOKENS = 16384
 
 # The TPU kernel keeps its page table in scalar memory, and prefers about 16 pages a sequence.
-PAGE_TABLE_LIMIT = 131072
+_PAGE_TABLE_LIMIT = 131072
 _TPU_PAGE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 _TPU_USUAL_PAGE_LIMIT = 256
 _TPU_PAGES_PER_SEQUENCE = 16
@@ -76,7 +76,7 @@ class Sizer:
         longest = self.longest_context()
         if self.settings.max_model_len is not None or not longest:
             shorter = [f"--max-model-len {longest}"] if longest else []
-            ways = " or ".join([*shorter, *self._ways_to_more_room()])
+            ways = " or ".join([*shorter, *self._ways_to_more_room(self.shapes(wanted))])
             raise StartError(f"{obstacle}. Use {ways}.")
         notices.append(f"--max-model-len is lowered from {wanted:,} to {longest:,}. {obstacle}.")
         return self.shapes(longest), notices
@@ -134,11 +134,11 @@ class Sizer:
                 )
             if pool > (room := self._pages_in_memory(shapes)):
                 return f"--num-gpu-blocks-override {pool} exceeds the {room} pages that fit a chip"
-            if shapes.max_num_seqs * shapes.pages_per_slot > PAGE_TABLE_LIMIT:
+            if self._overflows_page_table(shapes):
                 return (
                     f"{shapes.max_num_seqs} sequences of {shapes.pages_per_slot:,} pages of "
-                    f"{shapes.page_size} tokens exceed the {PAGE_TABLE_LIMIT:,} entries of the TPU "
-                    "kernel's page table, which fewer --max-num-seqs would not"
+                    f"{shapes.page_size} tokens exceed the {_PAGE_TABLE_LIMIT:,} entries of the "
+                    "TPU kernel's page table"
                 )
         if pool < shapes.pages_per_slot:
             return (
@@ -188,6 +188,10 @@ class Sizer:
             total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return int(total * self.settings.gpu_memory_utilization)
 
+    def _overflows_page_table(self, shapes: Shapes) -> bool:
+        entries = shapes.max_num_seqs * shapes.pages_per_slot
+        return self.layout.device == "tpu" and entries > _PAGE_TABLE_LIMIT
+
     def _pages_in_memory(self, shapes: Shapes) -> int:
         """The pages for requests that the fullest stage has room for."""
         pages = min((self.budget() - each.fixed) // each.page for each in self.memories(shapes))
@@ -211,7 +215,7 @@ class Sizer:
             sizes = " or ".join(map(str, _TPU_PAGE_SIZES))
             raise StartError(f"--block-size {asked} does not suit the TPU kernel. Use {sizes}.")
         usual = min(context // _TPU_PAGES_PER_SEQUENCE, _TPU_USUAL_PAGE_LIMIT)
-        needed = -(-context // (PAGE_TABLE_LIMIT // seqs))
+        needed = -(-context // (_PAGE_TABLE_LIMIT // seqs))
         return asked or _up_to(max(usual, needed), _TPU_PAGE_SIZES)[-1]
 
     def _token_buckets(self, budget: int) -> list[int]:
@@ -224,7 +228,10 @@ class Sizer:
             )
         return buckets
 
-    def _ways_to_more_room(self) -> list[str]:
+    def _ways_to_more_room(self, shapes: Shapes) -> list[str]:
+        if self._overflows_page_table(shapes):
+            larger_pages = ["no --block-size"] if self.settings.block_size else []
+            return ["a lower --max-num-seqs", *larger_pages]
         if self.settings.num_gpu_blocks_override:
             return ["another --num-gpu-blocks-override"]
         if self.layout.device == "cpu":

@@ -158,8 +158,9 @@ def media_limits(value: Any) -> Any:
         return value
     limits = {}
     for kind, limit in value.items():
-        count = limit["count"] if isinstance(limit, dict) and set(limit) == {"count"} else limit
-        if not re.fullmatch(r"[0-9]{1,9}", str(count)):
+        is_nested = isinstance(limit, dict) and set(limit) == {"count"}
+        count = str(limit["count"] if is_nested else limit)
+        if not re.fullmatch(r"[0-9]{1,9}", count):
             raise ValueError(f"the limit for {kind} must be a count, 0 or more")
         if kind == "image":
             limits[kind] = int(count)

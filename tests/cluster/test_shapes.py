@@ -153,7 +153,7 @@ def test_more_chips_than_kv_heads_replicate_them():
         (
             LLAMA_8B,
             {"tpu": "v6e-8", "block_size": 16, "max_model_len": 32768},
-            r"page table.*--max-model-len 16384",
+            r"page table.*--max-model-len 16384 or a lower --max-num-seqs or no --block-size",
         ),
     ],
 )
