@@ -1,0 +1,73 @@
+"""How long sampling and logprobs take to compile for v6e, beside a sampler that sorts.
+
+Both sides cover 8 to 128 sequences over Llama 3's vocabulary. The sorting sampler has its logprobs
+built in, so it is compiled once with them and once without.
+"""
+
+import argparse
+import os
+from functools import partial
+
+import torch
+
+from podserve.cluster.plan.compiler import compiler_environment
+from podserve.worker.graphs import Graphs
+from podserve.worker.tensors import Graph, Tensors, TensorSpec
+from tests.support.deployments import deployment
+
+_TARGET = 0.5
+
+
+def sorting_sampler(
+    top_logprobs: int, _: Tensors, logits: torch.Tensor, values: torch.Tensor, noise: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The usual way. It is given its noise, which podserve's sampler has to make."""
+    temperature, top_k, top_p, min_p = values.split(1, dim=1)
+    ordered, ids = (logits / temperature).sort(-1, descending=True)
+    ranks = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    shares = torch.where(ranks < top_k, ordered, -torch.inf).softmax(-1)
+    is_kept = (shares.cumsum(-1) - shares < top_p) & (shares >= min_p * shares[:, :1])
+    places = torch.where(is_kept, shares / noise, 0.0).argmax(-1, keepdim=True)
+    tokens = ids.gather(1, torch.where(temperature > 0, places, 0))
+    if not top_logprobs:
+        return (tokens.int(),)
+    logprobs = logits.log_softmax(-1)
+    chosen, top = logprobs.gather(1, tokens), logprobs.topk(top_logprobs)
+    return tokens.int(), chosen, (logprobs > chosen).sum(-1).int(), top.values, top.indices.int()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only 8 sequences")
+    seqs = 8 if parser.parse_args().quick else 128
+    os.environ.update(compiler_environment("v6e"))
+    from podserve.cluster.plan.compiler_process import TpuCompiler
+
+    config = deployment("llama-8b", "v6e-1", max_num_seqs=seqs).worker_config(0)
+    compiler, graphs = TpuCompiler(config, "v6e", "1x1"), Graphs(config)
+
+    def seconds(graph: Graph) -> float:
+        compiled = compiler.compile(graph, graphs.state())
+        assert compiled.refusal is None, compiled.refusal
+        print(f"  {graph.label:26} {compiled.compile_seconds:6.2f} s", flush=True)
+        return compiled.compile_seconds
+
+    # The compiler's first program pays for its start.
+    compiler.compile(graphs.build("rows", config.shapes.token_buckets[0]), {})
+    ours = theirs = 0.0
+    for rows in config.shapes.row_buckets:
+        table = (graphs.build(name, size) for name, size in graphs.table() if size == rows)
+        ours += sum(seconds(graph) for graph in table if graph.kind in ("sample", "logprobs"))
+        logits = TensorSpec((rows, config.spec.decoder.vocab_size), torch.float32)
+        inputs = (logits, TensorSpec((rows, 4), torch.float32), logits)
+        for name, top in (("sorting", 0), ("sorting_logprobs", config.shapes.max_logprobs)):
+            theirs += seconds(Graph(name, rows, partial(sorting_sampler, top), inputs))
+    verdict = "met" if ours <= _TARGET * theirs else "MISSED"
+    print(
+        f"podserve {ours:.1f} s, sorting {theirs:.1f} s: {ours / theirs:.2f} times as long "
+        f"(target: at most {_TARGET}, {verdict})"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""The worker's own graphs, as the real TPU compiler builds them for production models."""
+
+from unittest import mock
+
+import pytest
+
+from podserve.cluster.plan.compiler import compile_graphs
+from podserve.cluster.plan.hlo import instructions
+from podserve.worker.errors import StartError
+from podserve.worker.sizing import kv_bytes_per_token
+from tests.support.deployments import PEAK_BYTES, compiled, deployment
+
+SHARDED = [("llama-70b", "v6e-8"), ("llama-70b", "v6e-16")]
+DEPLOYMENTS = [
+    pytest.param("qwen-1.5b", "v5e-1", {}),
+    pytest.param("llava-7b", "v6e-1", {}),
+    pytest.param("llama-8b", "v6e-1", {}),
+    pytest.param("llama-8b", "v5e-1", {"quantization": "int8"}),
+    *(pytest.param(*each, {}) for each in SHARDED),
+]
+COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+
+
+def by_kind(graphs):
+    return {graph.kind: graph for graph in graphs if not graph.skipped}
+
+
+def assert_layers_are_sound(config, graph):
+    """The cache is written in place and never copied, and attention is the kernel."""
+    layers, shapes = len(config.layers), config.shapes
+    token = kv_bytes_per_token(
+        config.spec.decoder, "tpu", config.dtype, config.tensor_parallel_size, layers=1
+    )
+    cache = token * shapes.page_size * shapes.num_pages
+    assert graph.refusal is None
+    assert graph.aliased_bytes == layers * cache
+
+    steps = instructions(graph.hlo)
+    writers = [step for step in steps if any(array.bytes == cache for array in step.results)]
+    readers = [step for step in steps if any(array.bytes == cache for array in step.operands)]
+    assert [step.does("scatter") for step in writers] == [True] * layers
+    kernels = [step.is_kernel and "ragged_paged_attention" in step.name for step in readers]
+    assert kernels == [False, True] * layers
+
+
+@pytest.mark.parametrize(("model", "tpu", "settings"), DEPLOYMENTS)
+def test_production_models_compile_with_the_kernel_and_a_cache_in_place(model, tpu, settings):
+    blueprint, graphs = compiled(model, tpu, **settings)
+    assert [graph.refusal for graph in graphs if graph.refusal] == []
+    assert ("encode" in by_kind(graphs)) == (model == "llava-7b")
+    assert_layers_are_sound(blueprint.worker_config(0), by_kind(graphs)["model"])
+
+
+@pytest.mark.parametrize(("model", "tpu"), SHARDED)
+def test_chips_exchange_only_activations_and_twice_a_layer(model, tpu):
+    blueprint, graphs = compiled(model, tpu)
+    decoder = blueprint.spec.decoder
+    found = {}
+    for kind, graph in by_kind(graphs).items():
+        width = decoder.vocab_size if kind == "logits" else decoder.hidden_size
+        for step in instructions(graph.hlo):
+            for collective in filter(step.does, COLLECTIVES):
+                found[kind, collective] = found.get((kind, collective), 0) + 1
+                assert step.results[-1].bytes <= graph.size * width * 4
+    assert found == {
+        ("embed", "all-reduce"): 1,
+        ("model", "all-reduce"): 2 * decoder.num_layers,
+        ("logits", "all-gather"): 1,
+    }
+
+
+@pytest.mark.parametrize(("model", "tpu"), SHARDED)
+def test_a_70b_model_compiles_in_less_than_4_gb(model, tpu):
+    compiled(model, tpu)
+    assert PEAK_BYTES[model, tpu] < 4e9
+
+
+@pytest.mark.parametrize(("tpu", "settings"), [("v6e-1", {}), ("v5e-1", {"quantization": "int8"})])
+def test_a_decode_step_moves_little_more_than_the_weights(tpu, settings):
+    _, graphs = compiled("llama-8b", tpu, **settings)
+    step = by_kind(graphs)
+    # 8.03 billion parameters, less the embedding, of which a step reads 64 rows.
+    weights = (8.030e9 - 128256 * 4096) * (1 if settings else 2)
+    moved = sum(step[kind].hbm_traffic for kind in ("embed", "model", "logits", "sample"))
+    assert 1 <= moved / weights <= 1.25
+
+
+def test_padded_heads_compile_for_v5p_in_float32():
+    # SmolLM2 has 3 KV heads of 64, which the kernel takes as 4 of 128.
+    settings = {"tensor_parallel_size": 1, "pipeline_parallel_size": 4, "dtype": "float32"}
+    config = deployment("smollm-135m", "v5p-8", **settings).worker_config(3)
+    graphs = compile_graphs(config, "v5p", "2x2x1", only=["model[16]"])
+    assert_layers_are_sound(config, by_kind(graphs)["model"])
+
+
+@pytest.mark.long
+def test_a_pool_that_is_too_large_is_refused_by_the_compiler():
+    config = deployment("qwen-1.5b", "v5e-1").worker_config(0)
+    config.shapes.num_pages *= 2
+    graphs = compile_graphs(config, "v5e", "1x1", only=["model[16]"])
+    assert "hbm" in by_kind(graphs)["model"].refusal.lower()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(("model", "tpu", "settings"), DEPLOYMENTS)
+def test_the_default_token_budget_compiles(model, tpu, settings):
+    blueprint = deployment(model, tpu, **settings)
+    chips, config = blueprint.layout.tpu, blueprint.worker_config(0)
+    graphs = list(compile_graphs(config, chips.chip.name, chips.topology, quick=True))
+    assert [graph.refusal for graph in graphs if graph.refusal] == []
+    assert_layers_are_sound(config, by_kind(graphs)["model"])
+
+
+def test_a_missing_libtpu_and_a_dead_child_are_reported(monkeypatch):
+    config = deployment("qwen-1.5b", "v5e-1").worker_config(0)
+    missing = mock.patch("importlib.util.find_spec", return_value=None)
+    with missing, pytest.raises(StartError, match=r"podserve\[tpu\]"):
+        list(compile_graphs(config, "v5e", "1x1"))
+    monkeypatch.setenv("PYTHONHOME", "/nowhere")
+    with pytest.raises(StartError, match=r"ended with code 1\. Its log ends: .*encodings"):
+        list(compile_graphs(config, "v5e", "1x1"))
