@@ -1,0 +1,59 @@
+"""Hosts in network namespaces of their own, with no shared disk, and a link that is cut."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from tests.support import faults
+from tests.support.hub import TOKEN, serve_hub
+from tests.support.launcher import launch
+from tests.support.models import greedy, tiny_model
+from tests.support.namespaces import BRIDGE_ADDRESS, network
+from tests.support.server import ROOT
+from tests.support.streams import Stream
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(os.geteuid() != 0, reason="making namespaces needs root")
+def test_a_stream_survives_a_cut_link():
+    module = "tests.cluster.runtime.test_cut_link"
+    subprocess.run(["unshare", "-n", sys.executable, "-m", module], cwd=ROOT, check=True)
+
+
+def cut_a_link():
+    """Two replicas, each a pipeline of two hosts. A fifth host has the scheduler."""
+    prompt, length = list(range(20, 30)), 24
+    with network() as net, serve_hub(BRIDGE_ADDRESS) as hub, tempfile.TemporaryDirectory() as cache:
+        control = net.add_host({"num_cpus": 1}, {})
+        for name in "ab":
+            for index in range(2):
+                net.add_tpu_host("v5p-16", name, index)
+        hub.push("org/gated", {file.name: file.read_bytes() for file in tiny_model().iterdir()})
+        hub.gated.add("org/gated")
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": cache}
+        env["RAY_ADDRESS"] = net.ray_address
+        layout = {"tpu": "v5p-16", "device": "cpu", "replicas": 2, "pipeline_parallel_size": 2}
+        with launch("org/gated", env=env, step_timeout=10, **faults.SMALL, **layout) as server:
+            workers = [w for each in faults.wait_until_ready(server, 2) for w in each["workers"]]
+            addresses = {worker["address"].partition(":")[0] for worker in workers}
+            assert addresses == {f"10.77.0.{number}" for number in range(3, 7)}
+            assert server.status()["scheduler"]["node"] == control
+
+            body = faults.PLAIN | {"prompt": prompt, "max_tokens": length}
+            stream = Stream(server, body).wait_until_flowing()
+            net.cut(faults.busiest(server)["workers"][1]["node"])
+
+            assert stream.join().is_complete, stream.error
+            expected = server.post("/detokenize", tokens=greedy(tiny_model(), prompt, length))
+            assert stream.text == expected.json()["prompt"]
+            (failover,) = server.status()["failovers"]
+            assert failover["requests"] == 1
+            print("The stream went on after:", failover["reason"])
+
+
+if __name__ == "__main__":
+    cut_a_link()
