@@ -35,7 +35,7 @@ class BatchRun:
             raise BatchError(f"The output {output_name} is the input. Name another file.")
         if _RAY_WORKING_FOLDERS in self._target.path:
             tell(
-                f"{output_name} is in the job's working folder, which Ray deletes after the job. "
+                f"{output_name} is in the job's working folder, which Ray may delete after it. "
                 "To keep the rows, give a URL or an absolute path."
             )
         self._source = Source.survey(origin)

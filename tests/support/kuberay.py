@@ -145,6 +145,8 @@ def _start_pod(cluster, name: str, group: dict, slice_name: str, host: int, tpu_
     del env["HF_HOME"]
     # A pod offers Ray the CPUs it requests. One is enough, and Ray starts a process for each.
     options = {"num_cpus": int(group["rayStartParams"].get("num-cpus", 1))}
+    # Nodes that shared this folder would unpack a job's files over each other's.
+    options["runtime_env_dir_name"] = f"{slice_name}-{host}/runtime_resources"
     if name == "head":
         options["_system_config"] = dict(SYSTEM_CONFIG)
         options |= {"include_dashboard": True, "dashboard_host": "127.0.0.1", "no_monitor": True}
