@@ -15,8 +15,11 @@ class Placement:
     def __init__(self, queue: WaitingQueue, replicas: Collection[Replica]) -> None:
         self._queue = queue
         self._replicas = replicas
-        # Replicas with a free slot, and their loads.
+        # Replicas with a free slot: those whose next step is full of prompts that go before
+        # `_priority`, and the others with their loads. Under overload nearly all are busy.
+        self._busy: dict[Replica, None] = {}
         self._open: dict[Replica, int] = {}
+        self._priority = 0
         # The head of the queue, if it fitted nowhere. Only a replica that has changed may take it.
         self._blocked: Sequence | None = None
         # No seated sequence has a priority above this.
@@ -25,10 +28,14 @@ class Placement:
         self._awaited: tuple[Replica, int] | None = None
 
     def refresh(self, replica: Replica) -> None:
-        if replica.is_open():
-            self._open[replica] = replica.load()
+        self._open.pop(replica, None)
+        self._busy.pop(replica, None)
+        if not replica.is_open():
+            return
+        if replica.prefilling and replica.is_busy(self._priority):
+            self._busy[replica] = None
         else:
-            self._open.pop(replica, None)
+            self._open[replica] = replica.load()
 
     def place(self, changed: dict[Replica, None], now: float) -> None:
         """Seats waiting sequences in their order, and adds the replicas that took one."""
@@ -42,6 +49,10 @@ class Placement:
         passed: list[Sequence] = []
         with_images = True
         while len(passed) < _MAX_PASSED and (sequence := queue.first(with_images)):
+            if sequence.priority != self._priority:
+                self._priority = sequence.priority
+                for replica in list(self._busy):
+                    self.refresh(replica)
             refusal = Refusal.FULL
             if self._open:
                 candidates = changed if sequence is self._blocked else self._open

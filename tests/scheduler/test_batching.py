@@ -145,6 +145,17 @@ def test_lower_priorities_run_first():
     assert order == [1, 3, 2, 0]
 
 
+def test_a_more_important_prompt_passes_a_long_one_that_has_started():
+    simulation = Simulation(make_shapes(budget=16))
+    long = simulation.submit(prompt(1, 240), priority=1)
+    simulation.run_for(0.1)
+    live = simulation.submit(prompt(2, 10), max_tokens=1)
+    simulation.run_until(lambda: live.finish)
+    assert not long.tokens
+    simulation.finish()
+    assert long.finish.preemptions == 0
+
+
 @pytest.mark.parametrize("scarce", [{"seqs": 2}, {"pages": 70}], ids=["slots", "pages"])
 def test_live_traffic_displaces_one_background_sequence(scarce):
     simulation = Simulation(make_shapes(context=200, **scarce))
