@@ -6,9 +6,9 @@ large grammar delays only its own request. Everything else runs on the caller's 
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import orjson
@@ -50,7 +50,8 @@ class Grammars:
         self._builders = ThreadPoolExecutor(_BUILD_THREADS, thread_name_prefix="grammar")
         self._vocabulary: LLTokenizer | None = None
         self._vocabulary_lock = threading.Lock()
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        # Futures, so that the many choices of one request share one compile and one thread.
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(partial(self._builders.submit, self._compile))
 
     def prepare(self) -> None:
         """Start to build the vocabulary now, in the background, and not at the first grammar.
@@ -68,7 +69,8 @@ class Grammars:
         """
         self.release(slot)
         self._slots[slot] = state = _Slot()
-        self._builders.submit(self._build, state, grammar, list(output), ready)
+        build = partial(self._build, state, list(output), ready)
+        self._compiled(grammar).add_done_callback(partial(self._builders.submit, build))
 
     def release(self, slot: int) -> None:
         """Forget the slot's matcher, if it has one. If it is not built yet, it may never be."""
@@ -97,17 +99,19 @@ class Grammars:
         return f"The output cannot be held to this schema or grammar: {state.error}"
 
     def _build(
-        self, state: _Slot, grammar: str, output: list[int], ready: Callable[[], None]
+        self, state: _Slot, output: list[int], ready: Callable[[], None], start: Future[LLMatcher]
     ) -> None:
         if state.released:
             return
         try:
-            matcher = self._compiled(grammar).deep_copy()
+            matcher = start.result().deep_copy()
             # One call for all tokens would keep the GIL from the device thread throughout.
             for token in output:
                 matcher.consume_token(token)
             state.matcher = matcher
         except Exception as error:
+            # A bad grammar raises nothing. This is a failed read, which may work next time.
+            self._compiled.cache_clear()
             state.error = str(error)
         finally:
             ready()

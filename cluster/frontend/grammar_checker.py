@@ -33,7 +33,10 @@ def _serve(max_cpu_seconds: float) -> None:
     for draft in sys.stdin.buffer:
         # Its signal ends the process. It counts CPU time, so a busy machine changes no verdict.
         signal.setitimer(signal.ITIMER_PROF, max_cpu_seconds)
-        grammar, fault = _judge(draft)
+        try:
+            grammar, fault = _judge(draft)
+        except BaseException as error:  # A panic in Rust is no Exception.
+            grammar, fault = "", ascii(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(orjson.dumps([grammar, fault[:1000]]) + b"\n")
         sys.stdout.buffer.flush()

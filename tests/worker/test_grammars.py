@@ -63,21 +63,21 @@ def test_a_failed_matcher_reports_its_cause_and_masks_nothing(walker, grammar, o
 
 
 def test_a_slow_build_holds_up_no_slot_and_cannot_overwrite_its_successor(walker, monkeypatch):
-    slow, started, go, ready = 'start: "slow"', *(threading.Event() for _ in range(3))
+    slow, go, ready = 'start: "slow"', threading.Event(), threading.Semaphore(0)
     build = grammars.LLMatcher
 
     def gated(vocabulary, grammar, **options):
         if grammar == slow:
-            started.set()
-            go.wait(120)
+            go.wait(300)
         return build(vocabulary, grammar, **options)
 
     monkeypatch.setattr(grammars, "LLMatcher", gated)
-    walker.grammars.admit(0, slow, [], ready.set)
-    assert started.wait(120)
+    for slot in range(50):
+        walker.grammars.admit(slot, slow, [], ready.release)
     walker.grammars.release(0)
     walker.admit(YES_OR_NO)
-    assert not ready.is_set()
+    assert not ready.acquire(blocking=False)
     go.set()
-    assert ready.wait(120)
-    assert walker.allowed() == sorted(walker.encode("yn"))
+    assert all(ready.acquire(timeout=120) for _ in range(49))
+    assert walker.allowed(0) == sorted(walker.encode("yn"))
+    assert walker.allowed(49) == walker.encode("s")
