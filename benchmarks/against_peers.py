@@ -76,8 +76,11 @@ def _step_tokens(server: Server) -> tuple[float, float]:
 
 def compare(
     ours: Ours, peer: str, ways: dict[str, Engine], repeats: int, goal: float | None
-) -> None:
-    """Runs a peer on the same requests. Of its several ways, the first round finds the fastest."""
+) -> bool:
+    """Runs a peer on the same requests, and says whether the texts agree.
+
+    Of the peer's several ways, the first round finds the fastest.
+    """
     at_once, limit, best = ours.traffic.at_once, math.inf, None
     for way, engine in ways.items():
         engine(SMOKE.requests(), SMOKE.at_once, math.inf)
@@ -102,15 +105,16 @@ def compare(
         f"{sum(a == b for a, b in pairs)} of {len(pairs)} texts equal",
         at_least=goal,
     )
-    _check_agreement(peer, pairs)
+    return _agree(peer, pairs)
 
 
-def _check_agreement(peer: str, pairs: Sequence[tuple[str, str]]) -> None:
+def _agree(peer: str, pairs: Sequence[tuple[str, str]]) -> bool:
     length = _AGREEING_CHARACTERS[peer]
     differing = [(a[:length], b[:length]) for a, b in pairs if a[:length] != b[:length]]
-    assert len(differing) <= (1 - _AGREEING_SHARE) * len(pairs) + 1e-9, (
-        f"{len(differing)} of {len(pairs)} texts differ from those of {peer}: {differing[0]}"
-    )
+    agree = (len(pairs) - len(differing)) / len(pairs) >= _AGREEING_SHARE
+    if not agree:
+        print(f"    DISAGREE: {len(differing)} texts differ, such as {differing[0]}")
+    return agree
 
 
 def compare_with_memory(ours: Ours) -> None:

@@ -63,7 +63,10 @@ def over_http(url: str) -> Engine:
 
 @contextlib.contextmanager
 def llama_cpp(binary: Path, gguf: Path, traffic: Traffic, flags: list[str]) -> Iterator[str]:
-    """The URL of llama.cpp's server, with a slot for each stream of `traffic`."""
+    """The URL of llama.cpp's server, with a slot for each stream of `traffic`.
+
+    It keeps its defaults of flash attention and a float16 KV cache, which is half the bytes.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     slot = -(-(traffic.input_len[1] + traffic.output_len[1] + 1) // 256) * 256

@@ -42,13 +42,16 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     with podserve(options, url=options.url) as server:
         results = measure_podserve(server, options)
+    agreements = []
     for ours in results:
         if ours.name == "one-stream":
             compare_with_memory(ours)
         if "llama.cpp" in options.peers:
-            against_llama_cpp(ours, options)
+            agreements.append(against_llama_cpp(ours, options))
         if "transformers" in options.peers:
-            against_transformers(ours, options)
+            agreements.append(against_transformers(ours, options))
+    if not all(agreements):
+        sys.exit("Some outputs disagree, so their ratios count for nothing.")
 
 
 def measure_podserve(server: Server, options: argparse.Namespace) -> list[Ours]:
@@ -76,7 +79,7 @@ def measure_podserve(server: Server, options: argparse.Namespace) -> list[Ours]:
     return results
 
 
-def against_llama_cpp(ours: Ours, options: argparse.Namespace) -> None:
+def against_llama_cpp(ours: Ours, options: argparse.Namespace) -> bool:
     flags = shlex.split(options.llama_flags)
     with (
         contextlib.nullcontext(options.llama_url)
@@ -84,14 +87,18 @@ def against_llama_cpp(ours: Ours, options: argparse.Namespace) -> None:
         else engines.llama_cpp(options.llama_server, options.gguf, ours.traffic, flags)
     ) as url:
         ways = {"llama.cpp": engines.over_http(url)}
-        compare(ours, "llama.cpp", ways, options.peer_repeats, GOALS["llama.cpp"].get(ours.name))
+        return compare(
+            ours, "llama.cpp", ways, options.peer_repeats, GOALS["llama.cpp"].get(ours.name)
+        )
 
 
-def against_transformers(ours: Ours, options: argparse.Namespace) -> None:
+def against_transformers(ours: Ours, options: argparse.Namespace) -> bool:
     ways = {"transformers' generate": engines.batched_generate}
     if ours.traffic.at_once > 1:
         ways["transformers' continuous batching"] = engines.continuous_batching
-    compare(ours, "transformers", ways, options.peer_repeats, GOALS["transformers"].get(ours.name))
+    return compare(
+        ours, "transformers", ways, options.peer_repeats, GOALS["transformers"].get(ours.name)
+    )
 
 
 @contextlib.contextmanager

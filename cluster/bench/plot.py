@@ -32,6 +32,7 @@ def _panel(axes: Axes, name: str, runs: list[tuple[Summary, Spread | None]]) -> 
             textcoords="offset points",
             verticalalignment="top",
             fontsize=8,
+            bbox={"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1},
             color="firebrick" if lost else "dimgray",
         )
     # Room for the labels, to the right of the last point and below the lowest.
