@@ -18,6 +18,7 @@ from ...protos.scheduler_pb2_grpc import SchedulerStub
 from ..images.sender import PixelSender
 from .errors import ApiError, overloaded, unavailable
 from .jobs import Job, Sequence
+from .pacing import Pacer
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class SchedulerLink:
         self._hello = hello
         self._locate = locate
         self._pixels = PixelSender(hello)
+        self._pacer = Pacer()
         self._ids = itertools.count(1)
         self._open: dict[int, tuple[Sequence, Job]] = {}
         # In order of arrival, which is the order in which they are submitted again.
@@ -214,14 +216,18 @@ class SchedulerLink:
             if found := find(part.id):
                 known = found[0].prompt_scores
                 known += map(_detached, part.scores[len(known) + 1 - part.first_position :])
-        ids = message.ids
+        ids, due = message.ids, self._pacer.due
         for sequence_id, token in zip(ids, message.tokens, strict=True):
             if found := find(sequence_id):
                 sequence, job = found
                 sequence.output.append(token)
                 if job.eager:
                     job.changed[sequence] = None
-                    job.news.set()
+                    if len(sequence.output) == 1:
+                        job.news.set()
+                    else:
+                        due[job] = None
+        self._pacer.release()
         for row, score in zip(message.scored_rows, message.scores, strict=True):
             if found := find(ids[row]):
                 found[0].scores.append(_detached(score))

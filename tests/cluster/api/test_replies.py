@@ -9,6 +9,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoTokenizer
 
+from podserve.cluster.frontend import pacing
 from podserve.cluster.settings import DEFAULT_MODEL
 from podserve.protos.scheduler_pb2 import Finish, PromptScores
 from podserve.worker.errors import StartError
@@ -222,6 +223,22 @@ def bare_model(tmp_path):
     defaults = {"temperature": 0.5, "top_k": 7, "max_new_tokens": 9, "eos_token_id": [0, 2]}
     (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
     return tmp_path
+
+
+async def test_tokens_that_outrun_the_writes_share_a_chunk(tokenizer, monkeypatch):
+    monkeypatch.setattr(pacing, "_SECONDS_PER_WRITE", 3600)
+    async with scripted_ingress(DEFAULT_MODEL) as ingress:
+        for expected in (["a", " b", " c d e"], ["a", " b c d e"]):
+            asking = ingress.post(prompt="a", stream=True)
+            [request] = await ingress.scheduler.accept()
+            events, texts = events_of(await asking), []
+            for token in tokenizer.encode("a b c d e"):
+                ingress.scheduler.emit(request, [token])
+                if len(texts) < len(expected) - 1:
+                    texts.append((await anext(events))["choices"][0]["text"])
+            ingress.scheduler.finish(request)
+            texts += [e["choices"][0]["text"] async for e in events if isinstance(e, dict)]
+            assert texts == expected
 
 
 async def test_a_model_without_a_template_names_the_flag(bare_model):
