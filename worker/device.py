@@ -212,7 +212,7 @@ def _open_tpu(config: WorkerConfig) -> Any:
     shards = config.tensor_parallel_size
     on_host = shards // config.hosts_per_stage
     if importlib.util.find_spec("libtpu") is None:
-        raise StartError("A TPU worker needs libtpu. Install it: pip install 'podserve[tpu]'.")
+        raise StartError("A TPU worker needs libtpu. In a checkout, run: pip install '.[tpu]'")
     os.environ.update(tpu_environment(config, os.environ))
     torch_xla = _import_torch_xla()
     # This reads sysfs. On a machine without chips, libtpu would wait for a metadata server.

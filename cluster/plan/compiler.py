@@ -76,7 +76,7 @@ def compile_graphs(
     `quick` compiles the largest of each name, and `only` those named, such as `model[64]`.
     """
     if importlib.util.find_spec("libtpu") is None:
-        raise StartError("The TPU compiler is in libtpu. Install it: pip install 'podserve[tpu]'.")
+        raise StartError("The TPU compiler is in libtpu. In a checkout, run: pip install '.[tpu]'")
     with (
         tempfile.TemporaryDirectory(prefix="podserve-plan-") as folder,
         open(os.path.join(folder, "log"), "w+", errors="replace") as log,

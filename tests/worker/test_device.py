@@ -32,7 +32,7 @@ def test_a_machine_without_chips_is_an_error(config):
 
 def test_a_missing_libtpu_names_the_extra(config):
     missing = mock.patch("importlib.util.find_spec", return_value=None)
-    with missing, pytest.raises(StartError, match=r"podserve\[tpu\]"):
+    with missing, pytest.raises(StartError, match=r"install .*\[tpu\]"):
         Device(config)
 
 

@@ -81,7 +81,10 @@ def test_a_decode_step_moves_little_more_than_the_weights(tpu, settings):
     step = by_kind(graphs)
     # 8.03 billion parameters, less the embedding, of which a step reads 64 rows.
     weights = (8.030e9 - 128256 * 4096) * (1 if settings else 2)
-    moved = sum(step[kind].hbm_traffic for kind in ("embed", "model", "logits", "sample"))
+    parts = [step[kind] for kind in ("embed", "model", "logits", "sample")]
+    moved, accessed = sum(g.hbm_traffic for g in parts), sum(g.bytes_accessed for g in parts)
+    print(f"{tpu}: {weights / 2**20:,.0f} MiB of weights, {moved / 2**20:,.0f} MiB of HBM traffic")
+    print(f"{tpu}: {accessed / 2**20:,.0f} MiB accessed by the compiler's count")
     assert 1 <= moved / weights <= 1.25
 
 
@@ -115,7 +118,7 @@ def test_the_default_token_budget_compiles(model, tpu, settings):
 def test_a_missing_libtpu_and_a_dead_child_are_reported(monkeypatch):
     config = deployment("qwen-1.5b", "v5e-1").worker_config(0)
     missing = mock.patch("importlib.util.find_spec", return_value=None)
-    with missing, pytest.raises(StartError, match=r"podserve\[tpu\]"):
+    with missing, pytest.raises(StartError, match=r"install .*\[tpu\]"):
         list(compile_graphs(config, "v5e", "1x1"))
     monkeypatch.setenv("PYTHONHOME", "/nowhere")
     with pytest.raises(StartError, match=r"ended with code 1\. Its log ends: .*encodings"):
