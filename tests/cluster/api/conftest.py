@@ -22,7 +22,7 @@ def checked(model, **settings):
         assert "Traceback" not in server.log.read_text()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def llama():
     """A context that is no multiple of a page, and a pool of 256 tokens."""
     yield from checked(
@@ -41,7 +41,7 @@ def qwen():
     yield from checked(tiny_model("qwen2"), **ODD_FLAGS)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def smollm():
     """With a pool of 256 tokens, so that a few requests preempt one another."""
     yield from checked(SMOLLM, **ODD_FLAGS, num_gpu_blocks_override=16)
