@@ -132,9 +132,9 @@ class Grammars:
 
 def _load_vocabulary(files: ModelFiles, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer:
     description = files.read_json("tokenizer.json") or _convert_tokenizer(files)
+    added = [token["id"] + 1 for token in description.get("added_tokens", ())]
     # Either would corrupt the text that a grammar forces, which llguidance tokenizes.
     description = description | {"padding": None, "truncation": None}
-    added = [token["id"] + 1 for token in description.get("added_tokens", ())]
     return LLTokenizer(
         orjson.dumps(description).decode(),
         # The model may have more rows than the tokenizer has tokens, or lack some added ones.
