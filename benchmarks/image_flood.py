@@ -57,6 +57,12 @@ async def measure(
                 await response.read()
                 replies[response.status] += 1
 
+        # The gaps mean nothing unless images are answered, and the first one pays for imports.
+        await send(image_request(len(bodies)))
+        if not replies.pop(200, 0):
+            raise SystemExit(f"An image request got the status {next(iter(replies))}.")
+        tiles = server.metric("podserve:encoded_tiles_total")
+
         arrivals: list[list[float]] = [[] for _ in range(options.streams)]
         tasks = [asyncio.create_task(stream(session, url, times)) for times in arrivals]
         while not all(arrivals):
@@ -77,7 +83,7 @@ async def measure(
     print(
         f"After {end - middle:.0f} s: {replies[200]} answered, {replies.total() - replies[200]} "
         f"refused, {waiting} in the scheduler's queue, "
-        f"{server.metric('podserve:encoded_tiles_total'):.0f} tiles encoded\n"
+        f"{server.metric('podserve:encoded_tiles_total') - tiles:.0f} tiles encoded\n"
     )
     report_gaps(gaps(arrivals, start, middle), gaps(arrivals, middle, end))
     report_memory(quiet, flooded)
