@@ -158,7 +158,7 @@ def _explain(errors: list[ErrorDetails], body: dict[str, Any]) -> ApiError:
     return ApiError(f"{param}: {error['msg']:.300}{given}.", param)
 
 
-def _path(error: ErrorDetails, body: dict[str, Any]) -> str:
+def _path(error: ErrorDetails, body: Any) -> str:
     """Like messages[0].content: the location of an error, less the names of union members."""
     path, value, location = "", body, error["loc"]
     for depth, step in enumerate(location, 1):
