@@ -98,7 +98,7 @@ class Fleet:
             self._handle_outage(replica)
         self._retire_drained()
         self._clear_blame(nodes)
-        if self.error is None:
+        if self.error is None and not self._demand.step_aside():
             self._grow(nodes)
         self._save()
 

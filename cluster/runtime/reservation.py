@@ -54,10 +54,15 @@ class Demand:
         self._groups: list[PlacementGroup] = []
         self._quiet_until = 0.0
 
+    def step_aside(self) -> bool:
+        """A group that is granted holds the very nodes that it asked for. Says whether one did."""
+        if all(placement_group_table(group).get("state") != "CREATED" for group in self._groups):
+            return False
+        self._quiet_until = time.monotonic() + _STEP_ASIDE_SECONDS
+        self.set(0)
+        return True
+
     def set(self, replicas: int) -> None:
-        # A group that is granted holds the very nodes that it asked for, so it steps aside.
-        if any(placement_group_table(group).get("state") == "CREATED" for group in self._groups):
-            self._quiet_until = time.monotonic() + _STEP_ASIDE_SECONDS
         if time.monotonic() < self._quiet_until:
             replicas = 0
         while len(self._groups) > replicas:

@@ -167,7 +167,7 @@ def test_a_hung_worker_is_replaced_after_the_step_timeout(deployment):
         (victim,) = pids([busiest(server)])
         os.kill(victim, signal.SIGSTOP)
     wait_for(lambda: has_ended(victim), "the hung process to be killed")
-    assert "--step-timeout" in server.status()["failovers"][-1]["reason"]
+    assert f"{STEP_TIMEOUT} s" in server.status()["failovers"][-1]["reason"]
 
 
 def test_a_stall_of_the_scheduler_is_no_hang(deployment):

@@ -98,7 +98,7 @@ class TestOneReplicaOnTwoHosts:
         assert len(cluster.actors("/worker-")) == 2
 
     def test_a_second_server_is_refused(self, slices, cluster):
-        with podserve("serve", tiny_model(), "--port", 0, env=cluster.env) as command:
+        with podserve("serve", tiny_model(), "--device=cpu", env=cluster.env) as command:
             assert command.process.wait(PATIENCE) == 1
             assert "`podserve stop`" in command.output().splitlines()[-1]
         assert slices[0].get("/health").ok
