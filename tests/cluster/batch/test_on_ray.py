@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import time
 
 import pytest
 import requests
@@ -56,7 +57,8 @@ def server(service, pods, tmp_path_factory):
 
 
 def ask(pods, path):
-    """The dashboard's answer."""
+    """The dashboard's answer. Polling it without a pause would starve the cluster."""
+    time.sleep(0.5)
     with requests.Session() as http:
         http.trust_env = False
         http.headers["authorization"] = f"Bearer {pods.env['RAY_AUTH_TOKEN']}"
