@@ -246,8 +246,10 @@ def _use_spmd(torch_xla: Any) -> None:
 
 
 def _import_torch_xla() -> Any:
-    # Errors only. XLA warns at every sharded compile that its partitioner has a successor.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # XLA warns at every sharded compile that its partitioner has a successor. 2 is errors only,
+    # and 1 is what importing JAX leaves here.
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     try:
         import torch_xla
     except ImportError as error:
