@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from benchmarks.stand_in_worker import SECRET, blueprint_for, stand_in_engine
+from benchmarks.stand_in_engine import SECRET, blueprint_for, stand_in_engine
 from benchmarks.verdicts import report
 from podserve.cluster.batch import run
 from podserve.cluster.blueprint import Blueprint
@@ -71,7 +71,7 @@ def main() -> None:
     lines = 5_000 if options.quick else 500_000
     few, many = peak_mib(lines // 10), peak_mib(lines)
     name = f"Peak memory of a batch of {lines:,} lines against one of {lines // 10:,}"
-    report(name, many / few, f"{many:.1f} MiB against {few:.1f} MiB", at_most=1.1)
+    report(name, many / few, f"{many:.1f} MiB against {few:.1f} MiB", at_most=1.05)
 
 
 if __name__ == "__main__":

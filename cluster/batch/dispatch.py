@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -54,7 +54,10 @@ class Dispatcher:
         self._room.set()
 
     async def start(
-        self, group: asyncio.TaskGroup, work: Callable[[], Awaitable[None]], chars: int = 0
+        self,
+        group: asyncio.TaskGroup,
+        work: Callable[[], Coroutine[Any, Any, None]],
+        chars: int = 0,
     ) -> None:
         """Waits for room, then runs `work` in the group."""
         while self._open and (
