@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
-from jax._src.lib.mlir import ir
 from jax.experimental import topologies
+from jaxlib import _jax, xla_client
+from jaxlib.mlir import ir
 
 from ...worker.config import WorkerConfig
 from ...worker.device import Exported, export
@@ -69,7 +69,7 @@ class TpuCompiler:
     def _annotated(self, exported: Exported) -> bytes:
         """Adds what a worker's tensors would tell: how each is cut, and which are donated."""
         with mlir.make_ir_context():
-            module = ir.Module.parse(xla_client._xla.mlir.hlo_to_stablehlo(exported.hlo))
+            module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(exported.hlo))
             main: Any = ir.SymbolTable(module.operation)["main"]
             attributes: list[dict[str, Any]] = [{} for _ in main.arguments]
             for number, each in enumerate(attributes):
@@ -101,7 +101,7 @@ class TpuCompiler:
 
 def _text(module: Any) -> str:
     """Without each kernel's code and each operation's origin, which are most of the text."""
-    options = xla_client._xla.HloPrintOptions()
+    options = _jax.HloPrintOptions()
     options.print_backend_config = False
     options.print_metadata = False
     return module.to_string(options)

@@ -69,7 +69,7 @@ def paged_attention(
         )
     # The kernel leaves in the rows of padded tokens whatever its scratch memory held.
     live = jnp.arange(tokens) < cu_q_lens[num_seqs[0]]
-    return jnp.where(live[:, None, None], out[:, :heads, :head_dim], 0), cache
+    return jnp.where(live[:, None, None], jnp.asarray(out)[:, :heads, :head_dim], 0), cache
 
 
 def _pad(x: jax.Array, heads: int, head_dim: int) -> jax.Array:
