@@ -24,8 +24,11 @@ from .responses import ReplyResponse, error_response, json_response
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def build_app(frontend: Frontend) -> FastAPI:
-    """The application opens the frontend's link when it starts, and closes both when it stops."""
+def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
+    """The application opens the frontend's link when it starts, and closes both when it stops.
+
+    Turn `sends_id` off behind a proxy that puts x-request-id on requests and replies itself.
+    """
     settings = frontend.blueprint.settings
 
     @contextlib.asynccontextmanager
@@ -48,7 +51,8 @@ def build_app(frontend: Frontend) -> FastAPI:
     _add_state(app, frontend)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
-    app.add_middleware(Gate, api_keys=settings.api_keys)
+    app.state.sends_id = sends_id
+    app.add_middleware(Gate, api_keys=settings.api_keys, sends_id=sends_id)
     app.openapi = functools.cache(lambda: describe_api(app, bool(settings.api_keys)))
     _route_request_log(not settings.disable_log_requests)
     return app
@@ -143,7 +147,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return json_response(body, error.status_code, dict(error.headers or {}))
     # Starlette handles unexpected errors outside all middleware, so the gate cannot add the id.
     response = error_response(ApiError("The server failed. Its log has the cause.", status=500))
-    response.headers["x-request-id"] = record_of(request).request_id
+    if request.app.state.sends_id:
+        response.headers["x-request-id"] = record_of(request).request_id
     return response
 
 

@@ -25,8 +25,9 @@ def record_of(request: Request) -> RequestRecord:
 class Gate:
     """Plain ASGI middleware, since Starlette's own base class would hide disconnects."""
 
-    def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
+    def __init__(self, app: ASGIApp, api_keys: list[str], sends_id: bool) -> None:
         self._app = app
+        self._sends_id = sends_id
         self._keys = [key.encode() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,12 +45,13 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
+        reply = send_with_id if self._sends_id else send
         if route in _OPEN_ROUTES or self._has_key(headers):
-            return await self._app(scope, receive, send_with_id)
+            return await self._app(scope, receive, reply)
         message = "This server needs its API key, in the header 'Authorization: Bearer KEY'."
         error = ApiError(message, status=401, code="invalid_api_key")
         record.refused(error)
-        await error_response(error)(scope, receive, send_with_id)
+        await error_response(error)(scope, receive, reply)
 
     def _has_key(self, headers: Headers) -> bool:
         if not self._keys:

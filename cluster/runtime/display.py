@@ -65,7 +65,7 @@ class Display:
         shapes = blueprint.shapes
         self.say(
             f"{blueprint.settings.model} on {blueprint.layout}: a context of "
-            f"{shapes.max_model_len:,} tokens, {shapes.max_num_seqs} sequences at once, and KV for "
+            f"{shapes.max_model_len:,} tokens, a batch of up to {shapes.max_num_seqs}, and KV for "
             f"{(shapes.num_pages - 1) * shapes.page_size:,} tokens."
         )
         for notice in blueprint.notices:

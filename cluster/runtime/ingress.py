@@ -117,4 +117,4 @@ def _build(blueprint: Blueprint, charter: Charter, rank: int) -> tuple[Any, Any]
 
     link = SchedulerLink(blueprint.hello(charter.secret), partial(locate_scheduler, charter.name))
     frontend = Frontend(blueprint, link, rank)
-    return build_app(frontend), frontend
+    return build_app(frontend, sends_id=False), frontend

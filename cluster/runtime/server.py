@@ -24,6 +24,10 @@ APPLICATION = "podserve"
 _SAME_SIGNAL_SECONDS = 1.0
 
 
+class _Interrupt(KeyboardInterrupt):
+    """If the base class itself passes through an `exec`, Python later exits as if by SIGINT."""
+
+
 def run_server(settings: Settings, detach: bool) -> None:
     """Returns when the server has stopped or, with `detach`, is warm. Raises StartError."""
     private = RaySession(settings.ray_address).is_private
@@ -148,7 +152,7 @@ def _interrupt_on_signals() -> None:
         nonlocal last
         if time.monotonic() - last >= _SAME_SIGNAL_SECONDS:
             last = time.monotonic()
-            raise KeyboardInterrupt
+            raise _Interrupt
 
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)

@@ -113,6 +113,12 @@ def test_the_ingress_and_the_scheduler_stay_off_tpu_hosts(deployment, cluster):
     assert {actor["node"] for actor in ingresses} <= {cluster.head, cluster.cpu_node}
 
 
+def test_a_reply_has_one_request_id_and_the_terminal_gets_its_line(deployment):
+    server = deployment.with_replicas(1)
+    request_id = server.post("/v1/completions", prompt="a", max_tokens=1).headers["x-request-id"]
+    wait_for(lambda: request_id in [line["request_id"] for line in server.log_lines()], "it", 60)
+
+
 def test_streams_wait_for_the_only_replica_and_resume(deployment, cluster):
     server = deployment.with_replicas(1)
     with deployment.streaming() as streams, rigged(cluster, "stuck"):
