@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jaxlib._jax as _jax
 import numpy as np
 from jax._src.interpreters import mlir
 from jax.experimental import topologies
-from jaxlib import _jax, xla_client
+from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from ...worker.config import WorkerConfig
