@@ -10,7 +10,7 @@ serve: .venv/.serve
 	@exec $(BIN)/podserve serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 	$(if $(TPU_EXTRA),$(BIN)/pytest -m reference)
 
 # Large models, installs and long simulations.

@@ -159,4 +159,4 @@ def _check_files(json: Path | None, plot: Path | None) -> None:
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise StartError(f"--plot must end in .png, .svg or .pdf, not {plot.name!r}.")
     if plot and find_spec("matplotlib") is None:
-        raise StartError("--plot needs matplotlib: pip install 'podserve[plot]'.")
+        raise StartError("--plot needs matplotlib: pip install matplotlib.")
