@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..scheduling.roster import WorkerInfo
@@ -99,9 +99,9 @@ class Crew:
 
 
 def _fate(error: RayError) -> str:
-    if isinstance(error, ray.exceptions.OutOfMemoryError):
+    if isinstance(error, OutOfMemoryError):
         return "was killed because its node ran out of memory"
-    if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
+    if isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False):
         return f"failed: {str(error).strip().splitlines()[-1]}"
     return "died"
 

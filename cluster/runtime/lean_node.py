@@ -30,7 +30,7 @@ class LeanNode(Node):
 
     def __init__(self, **parameters: Any) -> None:
         # Ray then runs its agent in the minimal form, without the reporter of metrics.
-        vars(utils)["get_dashboard_dependency_error"] = lambda: ImportError("not wanted")
+        utils.get_dashboard_dependency_error = lambda: ImportError("not wanted")
         is_head = "gcs_address" not in parameters
         defaults = {
             "num_gpus": 0,

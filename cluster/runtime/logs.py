@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
+from ray.exceptions import RpcError
 
 _MARK = "podserve: "
 _REQUEST_MARK = '{"'
@@ -42,7 +43,7 @@ def follow_logs(show: Callable[[str], None], application: str | None) -> Iterato
     done = threading.Event()
 
     def relay() -> None:
-        with suppress(OSError, ray.exceptions.RpcError):
+        with suppress(OSError, RpcError):
             while not done.is_set():
                 batch = subscriber.poll() or {}
                 from_ingress = (batch.get("actor_name") or "").startswith(ingress)

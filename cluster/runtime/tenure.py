@@ -5,6 +5,7 @@ is gone, the Serve application is deleted, or another version of it has taken ov
 """
 
 import time
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
@@ -72,5 +73,7 @@ class Tenure:
 
 
 def _is_starved(deployment: str) -> bool:
-    supervisor = find_actor(supervisor_name(deployment))
-    return supervisor is not None and ray.get(supervisor.report.remote(), timeout=5).is_starved
+    if (supervisor := find_actor(supervisor_name(deployment))) is None:
+        return False
+    report: Any = ray.get(supervisor.report.remote(), timeout=5)
+    return report.is_starved
