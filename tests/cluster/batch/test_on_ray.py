@@ -242,7 +242,7 @@ def test_the_example_job_script_attaches_and_gets_what_http_gives(server, pods):
 
 
 def test_a_tpu_pods_stop_hook_ends_once_its_worker_has_left(service, server, pods):
-    """This takes the server's only host, so it comes last."""
+    """This ends the server, so it comes last."""
     *shell, script = container_of(groups_of(service)["tpu"])["lifecycle"]["preStop"]["exec"][
         "command"
     ]
@@ -253,5 +253,9 @@ def test_a_tpu_pods_stop_hook_ends_once_its_worker_has_left(service, server, pod
     if not shutil.which("wget"):
         pytest.skip("the hook needs wget")
     with start(pods, *shell, script) as hook:
-        assert hook.process.wait(280) == 0, hook.output()
-    assert server.get("/health").status_code == 503
+        # With no successor, the last replica serves on, and the hook holds its pod open.
+        wait_for(lambda: server.status()["replicas"][0]["state"] == "draining", "the drain")
+        assert server.complete(prompt="Hello", **GREEDY)["usage"]["completion_tokens"]
+        assert hook.process.poll() is None
+        finish(pods, "podserve", "stop", "--now")
+        assert hook.process.wait(120) == 0, hook.output()
