@@ -1,4 +1,4 @@
-"""Writes the gRPC stubs beside their .proto files, or with --check says whether they are current."""
+"""Writes the gRPC stubs beside their .proto files. --check only says whether they are current."""
 
 import sys
 import tempfile

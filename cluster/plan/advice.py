@@ -1,6 +1,5 @@
 """Changes of flags that would make a deployment fit, each checked by the server's sizing."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,14 +29,14 @@ def remedies(sizer: Sizer) -> list[Remedy]:
     longest, seqs = sizer.longest_context(), sizer.shapes(2).max_num_seqs
     sizes = tensor_parallel_sizes(layout.tpu, layout.num_stages)
     generations = dict.fromkeys([layout.tpu.chip, *(each.chip for each in SLICES)])
-    ways: list[Iterable[_Change]] = [
+    ways: list[list[_Change]] = [
         [{"max_model_len": longest}] if longest else [],
         [] if settings.quantization else [{"quantization": "int8"}],
         [{"dtype": "bfloat16"}] if layout.dtype == "float32" else [],
         [{"num_gpu_blocks_override": None}] if settings.num_gpu_blocks_override else [],
         [{"block_size": None}] if settings.block_size else [],
-        ({"max_num_seqs": seqs >> halvings} for halvings in (1, 2, 3) if seqs >> halvings),
-        ({"tensor_parallel_size": size} for size in sizes if size > layout.tensor_parallel_size),
+        [{"max_num_seqs": seqs >> halvings} for halvings in (1, 2, 3) if seqs >> halvings],
+        [{"tensor_parallel_size": size} for size in sizes if size > layout.tensor_parallel_size],
         *(
             [_move_to(each, sizer) for each in SLICES if each.chip == chip and each != layout.tpu]
             for chip in generations
