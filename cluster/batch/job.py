@@ -85,7 +85,8 @@ class Job:
     async def _keep_writing(self, progress: Progress) -> None:
         while not self._over.is_set() or self._unwritten:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._over.wait(), _WRITE_SECONDS)
+                async with asyncio.timeout(_WRITE_SECONDS):
+                    await self._over.wait()
             rows, self._unwritten = bytes(self._unwritten), bytearray()
             await asyncio.to_thread(self._output.write, rows)
             self._written.set()

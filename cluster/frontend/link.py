@@ -131,7 +131,9 @@ class SchedulerLink:
         pause = _FIRST_RETRY_SECONDS
         while True:
             try:
-                await self._converse(await asyncio.wait_for(self._locate(), _CALL_SECONDS))
+                async with asyncio.timeout(_CALL_SECONDS):
+                    address = await self._locate()
+                await self._converse(address)
                 trouble = "it closed the stream"
             except grpc.aio.AioRpcError as error:
                 trouble = error.details() or error.code().name
@@ -154,7 +156,8 @@ class SchedulerLink:
             call = stub.Generate()
             writer = asyncio.create_task(self._write(call))
             try:
-                message = await asyncio.wait_for(call.read(), _CALL_SECONDS)
+                async with asyncio.timeout(_CALL_SECONDS):
+                    message = await call.read()
                 if isinstance(message, ToIngress):
                     self._resume(stub)
                 while isinstance(message, ToIngress):

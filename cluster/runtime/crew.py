@@ -40,7 +40,8 @@ class Crew:
 
     async def hire(self, reservation: Reservation) -> None:
         try:
-            await asyncio.wait_for(reservation.group.ready(), _RESERVE_SECONDS)
+            async with asyncio.timeout(_RESERVE_SECONDS):
+                await reservation.group.ready()
         except (TimeoutError, RayError):
             raise Outage("its nodes could not be reserved", blameless=True) from None
         resources = worker_resources(self._charter.blueprint.layout)

@@ -78,7 +78,8 @@ class Ingress:
             await asyncio.sleep(0.5)
         # An ingress that restarts during an outage must come up all the same, to say 503.
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._link.wait_until_serving(), _CONNECT_SECONDS)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self._link.wait_until_serving()
 
     async def _hold_deployment(self) -> None:
         while True:
@@ -95,7 +96,8 @@ class Ingress:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
             else:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._link.wait_until_serving(), HEARTBEAT_SECONDS)
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        await self._link.wait_until_serving()
 
 
 def _meet_supervisor(blueprint: Blueprint, launched: str | None) -> Any:

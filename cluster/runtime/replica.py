@@ -126,7 +126,8 @@ class Replica:
             else:
                 await crew.hire(self.reservation)
             if self.info.state != READY:
-                workers = await asyncio.wait_for(crew.warm_up(self._show), limit)
+                async with asyncio.timeout(limit):
+                    workers = await crew.warm_up(self._show)
                 self._update(state=READY, workers=workers)
             self._ready_since = time.monotonic()
             await crew.wait_for_death()

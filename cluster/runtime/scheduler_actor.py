@@ -39,7 +39,8 @@ class SchedulerActor:
         if not self._informed:
             return []
         try:
-            return await asyncio.wait_for(self._service.failures(), _POLL_SECONDS)
+            async with asyncio.timeout(_POLL_SECONDS):
+                return await self._service.failures()
         except TimeoutError:
             return []
 

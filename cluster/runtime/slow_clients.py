@@ -34,7 +34,9 @@ async def drop_stalled_clients() -> None:
             proxies = (await client._controller.get_proxies.remote()).values()
             limited &= set(proxies)
             for proxy in set(proxies) - limited:
-                if await asyncio.wait_for(proxy.__ray_call__.remote(limit), STALL_SECONDS):
+                async with asyncio.timeout(STALL_SECONDS):
+                    is_limited = await proxy.__ray_call__.remote(limit)
+                if is_limited:
                     limited.add(proxy)
         except (RayError, TimeoutError) as error:
             logger.debug("A proxy of Serve is out of reach: %s", error)

@@ -98,7 +98,8 @@ class Supervisor:
             self._news = news
             self._roster_changed.set()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._fleet_changed.wait(), _NODE_POLL_SECONDS)
+            async with asyncio.timeout(_NODE_POLL_SECONDS):
+                await self._fleet_changed.wait()
 
     async def _inform_scheduler(self) -> None:
         scheduler = await asyncio.to_thread(self._start_scheduler)

@@ -13,7 +13,9 @@ from podserve.cluster.frontend import frontend as frontend_module
 from podserve.cluster.frontend import request_log
 from podserve.cluster.frontend.errors import ApiError
 from podserve.cluster.frontend.frontend import BACKGROUND_PRIORITY
+from podserve.cluster.frontend.link import SchedulerLink
 from podserve.cluster.settings import DEFAULT_MODEL
+from podserve.protos.handshake_pb2 import Hello
 from podserve.protos.scheduler_pb2 import Finish, PromptScores
 from tests.support.scripted_scheduler import events_of, score, scripted_ingress, until
 
@@ -262,3 +264,16 @@ async def test_draining_lets_open_requests_finish_and_refuses_new_ones():
         ingress.scheduler.finish(request)
         assert (await asking).status == 200
         assert await draining
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_link_closes_at_any_moment_of_its_start(turns):
+    async def locate():
+        raise LookupError("the scheduler is restarting")
+
+    link = SchedulerLink(Hello(), locate)
+    link.start()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    done, _ = await asyncio.wait([asyncio.create_task(link.close())], timeout=30)
+    assert done
