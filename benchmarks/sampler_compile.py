@@ -1,16 +1,20 @@
 """How long sampling and logprobs take to compile for v6e, beside a sampler that sorts.
 
 Both sides cover 8 to 128 sequences over Llama 3's vocabulary. The sorting sampler has its logprobs
-built in, so it is compiled once with them and once without.
+built in, so it is compiled once with them and once without. Its programs take minutes each, so by
+default the run ends once they have settled the verdict, and gives the ratio as a bound.
 """
 
 import argparse
 import os
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
+from benchmarks.verdicts import report
 from podserve.cluster.plan.compiler import compiler_environment
+from podserve.worker.config import WorkerConfig
 from podserve.worker.graphs import Graphs
 from podserve.worker.tensors import Graph, Tensors, TensorSpec
 from tests.support.deployments import deployment
@@ -36,14 +40,22 @@ def sorting_sampler(
     return tokens.int(), chosen, (logprobs > chosen).sum(-1).int(), top.values, top.indices.int()
 
 
+def sorting_graphs(config: WorkerConfig) -> Iterator[Graph]:
+    for rows in config.shapes.row_buckets:
+        logits = TensorSpec((rows, config.spec.decoder.vocab_size), torch.float32)
+        inputs = (logits, TensorSpec((rows, 4), torch.float32), logits)
+        for name, top in (("sorting", 0), ("sorting_logprobs", config.shapes.max_logprobs)):
+            yield Graph(name, rows, partial(sorting_sampler, top), inputs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only 8 sequences")
-    seqs = 8 if parser.parse_args().quick else 128
+    parser.add_argument("--all", action="store_true", help="compile every sorting program")
+    options = parser.parse_args()
     os.environ.update(compiler_environment("v6e"))
     from podserve.cluster.plan.compiler_process import TpuCompiler
 
-    config = deployment("llama-8b", "v6e-1", max_num_seqs=seqs).worker_config(0)
+    config = deployment("llama-8b", "v6e-1", max_num_seqs=128).worker_config(0)
     compiler, graphs = TpuCompiler(config, "v6e", "1x1"), Graphs(config)
 
     def seconds(graph: Graph) -> float:
@@ -54,18 +66,16 @@ def main() -> None:
 
     # The compiler's first program pays for its start.
     compiler.compile(graphs.build("rows", config.shapes.token_buckets[0]), {})
-    ours = theirs = 0.0
-    for rows in config.shapes.row_buckets:
-        table = (graphs.build(name, size) for name, size in graphs.table() if size == rows)
-        ours += sum(seconds(graph) for graph in table if graph.kind in ("sample", "logprobs"))
-        logits = TensorSpec((rows, config.spec.decoder.vocab_size), torch.float32)
-        inputs = (logits, TensorSpec((rows, 4), torch.float32), logits)
-        for name, top in (("sorting", 0), ("sorting_logprobs", config.shapes.max_logprobs)):
-            theirs += seconds(Graph(name, rows, partial(sorting_sampler, top), inputs))
-    verdict = "met" if ours <= _TARGET * theirs else "MISSED"
-    print(
-        f"podserve {ours:.1f} s, sorting {theirs:.1f} s: {ours / theirs:.2f} times as long "
-        f"(target: at most {_TARGET}, {verdict})"
+    table = (graphs.build(name, size) for name, size in graphs.table())
+    ours = sum(seconds(graph) for graph in table if graph.kind in ("sample", "logprobs"))
+    theirs, left = 0.0, list(sorting_graphs(config))
+    while left and (options.all or ours > _TARGET * theirs):
+        theirs += seconds(left.pop(0))
+    report(
+        "Time to compile sampling and logprobs, against a sorting sampler",
+        ours / theirs,
+        f"{ours:.1f} s against {theirs:.1f} s, with {len(left)} sorting programs left out",
+        at_most=_TARGET,
     )
 
 
