@@ -66,9 +66,8 @@ def resident_mib(pid: int) -> float:
 
 def title(pid: int) -> str:
     words = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").split()
-    if "python" in words[0]:
-        words = [word for word in words[1:] if not word.startswith("-")]
-    return Path(words[0]).name
+    named = (word for word in words if not word.startswith("-") and "bin/python" not in word)
+    return Path(next(named, f"process {pid}")).name
 
 
 def main() -> None:
