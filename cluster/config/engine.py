@@ -15,6 +15,7 @@ from ...worker.backend.compilation.cache import CompileCacheConfig
 from ...worker.config import WorkerConfig
 from ...worker.files.model_files import VOCABULARY_FILES, ModelFiles
 from ...worker.files.text import decode_text
+from ...worker.models.overrides import with_overrides
 from ...worker.models.registry import read_spec
 from ...worker.models.spec import ModelSpec
 from ...worker.weights.weight_files import WeightFiles
@@ -30,7 +31,7 @@ class EngineConfig:
     settings: Settings
     files: ModelFiles
     tokenizer_files: ModelFiles
-    # config.json as it is.
+    # config.json, with --hf-overrides.
     hf_config: dict[str, Any]
     # The model's sampling defaults, as --generation-config and --override-generation-config leave
     # them. Its keys are among values.SAMPLING_DEFAULTS.
@@ -138,6 +139,7 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
     files = ModelFiles.locate(settings.model, settings.revision, settings.download_dir)
     config = files.read_json("config.json") or {}
     try:
+        config = with_overrides(config, settings.hf_overrides)
         spec = read_spec(config)
         files = replace(files, weights_name=_weights_name(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

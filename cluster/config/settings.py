@@ -56,14 +56,28 @@ class Settings(BaseModel):
     download_dir: Text | None = _flag(
         None, _MODEL, "Where files from the hub are cached.", "the hub's cache"
     )
+    hf_overrides: Json = _flag(
+        {}, _MODEL, 'Keys that replace those of config.json, such as {"rope_parameters": ...}.'
+    )
+    runner: Literal["auto", "generate", "pooling"] = _flag(
+        "auto",
+        _MODEL,
+        "Whether to generate text, or to embed and score. auto: by the model.",
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = _flag(
+        "auto", _MODEL, "What a model that was made to generate text does under --runner pooling."
+    )
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], values.dtype] = _flag(
         "auto", _MODEL, "The type of weights and KV. auto: bfloat16 on a TPU, float32 on a CPU."
     )
-    kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float32"], values.kv_dtype] = _flag(
-        "auto", _MODEL, "The KV cache has the type of --dtype; any other is refused."
+    kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float32", "fp8"], values.kv_dtype] = (
+        _flag("auto", _MODEL, "The type of the KV cache: that of --dtype, or fp8.")
     )
-    quantization: Annotated[Literal["int8"] | None, values.quantization] = _flag(
-        None, _MODEL, "Quantize the weights per channel while loading them."
+    quantization: Annotated[Literal["int8", "fp8"] | None, values.quantization] = _flag(
+        None,
+        _MODEL,
+        "Quantize the weights per channel while loading them.",
+        "the checkpoint's own format",
     )
     max_model_len: Annotated[Tokens | None, values.automatic] = _flag(
         None,
@@ -94,6 +108,9 @@ class Settings(BaseModel):
         "The devices, of a TPU or of CPUs, that share the weights and KV of each layer.",
         "all devices of --tpu, else 1",
         le=256,
+    )
+    enable_expert_parallel: bool = _flag(
+        False, _CLUSTER, "Give each of those devices whole experts, and not a part of every expert."
     )
     pipeline_parallel_size: Count = _flag(
         1, _CLUSTER, "The stages that the layers are divided into, each with a worker of its own."

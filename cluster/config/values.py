@@ -128,20 +128,16 @@ def dtype(value: Any) -> Any:
 
 @BeforeValidator
 def kv_dtype(value: Any) -> Any:
-    if str(value).startswith(("fp8", "int8")):
-        raise ValueError(
-            "the KV cache is not quantized. Use auto; --quantization int8 makes room for more of it"
-        )
-    return _DTYPES.get(str(value), value)
+    return "fp8" if value == "fp8_e4m3" else _DTYPES.get(str(value), value)
 
 
 @BeforeValidator
 def quantization(value: Any) -> Any:
     if value in (None, "none", "None"):
         return None
-    if value not in ("int8", "tpu_int8"):
-        raise ValueError("only int8 is implemented. Give it the unquantized checkpoint")
-    return "int8"
+    if value not in ("int8", "tpu_int8", "fp8"):
+        raise ValueError("int8 and fp8 are implemented. A checkpoint's own format needs no flag")
+    return value.removeprefix("tpu_")
 
 
 @AfterValidator

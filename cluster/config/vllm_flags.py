@@ -17,8 +17,7 @@ REASONS: dict[str, tuple[str, ...]] = {
     "The tokenizer is pinned with the model. For another, give --tokenizer a folder.": (
         "tokenizer_revision",
     ),
-    "Serve a folder with an edited config.json.": (
-        "hf_overrides",
+    "Change config.json with --hf-overrides.": (
         "hf_config_path",
         "rope_scaling",
         "rope_theta",
@@ -26,7 +25,7 @@ REASONS: dict[str, tuple[str, ...]] = {
     "Set HF_TOKEN in the environment, which keeps the token out of the process list.": (
         "hf_token",
     ),
-    "It generates text, and does not embed, score or classify.": ("task", "runner", "convert"),
+    "Use --runner and --convert.": ("task",),
     "Adapters are not implemented. Merge the adapter into the weights, and serve those.": (
         "enable_lora",
         "lora_modules",
@@ -37,9 +36,6 @@ REASONS: dict[str, tuple[str, ...]] = {
         "speculative_config",
         "speculative_model",
         "num_speculative_tokens",
-    ),
-    "Mixture-of-experts models are not implemented. Use --tensor-parallel-size.": (
-        "enable_expert_parallel",
     ),
     "Weights and KV stay on the device. For room, use --quantization int8 or a larger --tpu.": (
         "swap_space",
