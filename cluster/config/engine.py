@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,12 @@ from ...worker.config import WorkerConfig
 from ...worker.files.model_files import VOCABULARY_FILES, ModelFiles
 from ...worker.files.text import decode_text
 from ...worker.models.overrides import with_overrides
-from ...worker.models.registry import read_spec
 from ...worker.models.spec import ModelSpec
 from ...worker.weights.weight_files import WeightFiles
 from .compile_cache import make_compile_cache_config
 from .generation import GenerationConfig
 from .parallel import ParallelConfig, make_parallel_config
+from .pooling import read_model_spec
 from .settings import Settings
 from .shapes import Sizer
 
@@ -87,6 +88,7 @@ class EngineConfig:
         settings = self.settings
         parts = [
             self.hf_config,
+            str(self.spec.pooling),
             str(self.tokenizer_files),
             [(pin.name, pin.digest) for pin in (*self.files.pins, *self.tokenizer_files.pins)],
             self.eos_tokens,
@@ -116,7 +118,7 @@ def build_engine_config(settings: Settings) -> EngineConfig:
     if files.offline:
         notices.append(f"The hub could not be asked, so this is the cached {files}.")
     generation, vocab_size = GenerationConfig(files, config), spec.decoder.vocab_size
-    defaults = generation.sampling_defaults(settings, shapes, vocab_size)
+    defaults = {} if spec.pooling else generation.sampling_defaults(settings, shapes, vocab_size)
     tokenizer_files = _tokenizer_files(settings, files)
     return EngineConfig(
         settings=settings,
@@ -135,12 +137,13 @@ def build_engine_config(settings: Settings) -> EngineConfig:
 
 
 def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
-    """Finds the model and reads its config.json, and no other file."""
+    """Finds the model and reads its config.json, and the files that tell whether it pools."""
     files = ModelFiles.locate(settings.model, settings.revision, settings.download_dir)
     config = files.read_json("config.json") or {}
     try:
         config = with_overrides(config, settings.hf_overrides)
-        spec = read_spec(config)
+        tokenizer_files = partial(_tokenizer_files, settings, files)
+        files, spec = read_model_spec(settings, files, config, tokenizer_files)
         files = replace(files, weights_name=_weights_name(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartError(f"config.json is not valid: {error}.") from None
@@ -160,7 +163,7 @@ def _weights_name(config: dict[str, Any]) -> str | None:
 def _untie_own_head(spec: ModelSpec, weights: WeightFiles) -> ModelSpec:
     """transformers uses a head that differs from the embedding, whatever config.json says."""
     decoder = spec.decoder
-    if not decoder.tied_embeddings or not weights.has_any(decoder.head_names):
+    if spec.pooling or not decoder.tied_embeddings or not weights.has_any(decoder.head_names):
         return spec
     head, embedding = weights.find(decoder.head_names), weights.find(decoder.embedding_names)
     if head is None or embedding is None or weights.are_equal(head, embedding):

@@ -22,7 +22,8 @@ class DeviceMemory:
     """Bytes on one device of a pipeline stage."""
 
     weights: int
-    # What lasts between steps beside weights and KV: penalty counts, biases and image embeddings.
+    # What lasts between steps beside weights and KV: penalty counts and biases, or the sums of mean
+    # pooling, and image embeddings.
     tables: int
     # Allowances, which `podserve plan` checks against the compiled programs.
     programs: int
@@ -52,7 +53,8 @@ def stage_memories(
     """One for each stage. It does not read the size of the pool from `shapes`."""
     decoder, item = spec.decoder, ITEM_BYTES[parallel_config.dtype]
     # One more row takes the padding, and a TPU stores rows by eights.
-    slot_table = (shapes.max_num_seqs // 8 + 1) * 8 * decoder.vocab_size * 4
+    slots = (shapes.max_num_seqs // 8 + 1) * 8
+    slot_tables = slots * (decoder.hidden_size if spec.pooling else 2 * decoder.vocab_size) * 4
     embeddings = shapes.num_cached_tiles * shapes.tokens_per_tile * decoder.hidden_size * item
     device, dtype, shards = parallel_config.device, parallel_config.dtype, parallel_config.shards
     num_stages = parallel_config.num_stages
@@ -62,7 +64,7 @@ def stage_memories(
         is_first, is_last = stage == 0, stage == num_stages - 1
         return DeviceMemory(
             weights=weight_bytes(spec, WeightFormat(dtype, quantization, shards), layers),
-            tables=(embeddings if is_first else 0) + (2 * slot_table if is_last else 0),
+            tables=(embeddings if is_first else 0) + (slot_tables if is_last else 0),
             programs=_program_allowance(shapes),
             scratch=_scratch_allowance(spec, parallel_config, shapes),
             page=kv_bytes_per_token(decoder, device, dtype, shards, layers) * shapes.page_size,
@@ -85,5 +87,5 @@ def _scratch_allowance(spec: ModelSpec, parallel_config: ParallelConfig, shapes:
     mlp_size = max(layer.mlp.intermediate_size for layer in decoder.layers)
     width = 4 * decoder.hidden_size + 2 * mlp_size // parallel_config.shards
     activations = shapes.token_buckets[-1] * width * 4
-    logits = shapes.row_buckets[-1] * decoder.vocab_size * 4
+    logits = 0 if spec.pooling else shapes.row_buckets[-1] * decoder.vocab_size * 4
     return 256 * _MIB + activations + 8 * logits

@@ -5,7 +5,8 @@ from math import prod
 
 from ...protos.buckets import bucket_for
 from ...worker.config import WorkerConfig
-from ...worker.models.weights import Weights, head_weights, layer_weights
+from ...worker.models.stages import output_weights
+from ...worker.models.weights import Weights, layer_weights
 from ...worker.weights.formats import ITEM_BYTES, WeightFormat
 from ...worker.weights.sharding import shard_shape
 from ..config.tpus import Chip
@@ -29,7 +30,7 @@ def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepB
     live_pages = min(shapes.num_pages - 1, seqs * shapes.pages_per_slot)
     layers = {n: each for i in config.layers for n, each in layer_weights(decoder, i).items()}
     layer_bytes, token_flops = _cost(layers, config.weight_format)
-    head = head_weights(decoder) if config.is_last_stage else {}
+    head = output_weights(config.spec) if config.is_last_stage else {}
     head_bytes, row_flops = _cost(head, config.weight_format)
 
     def bound(step: str, tokens: int, rows: int, kv_bytes: int = 0) -> StepBound:
@@ -41,6 +42,8 @@ def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepB
         )
         return StepBound(step, tokens, moved, flops, seconds, limit)
 
+    if config.spec.pooling:
+        return [bound("prefill", budget, 1)]
     return [
         bound("decode, one sequence", 1, 1),
         bound("decode, full batch", seqs, seqs),

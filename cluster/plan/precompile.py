@@ -59,7 +59,7 @@ def possible_deployments(settings: Settings, parallel_config: ParallelConfig) ->
     """
     files, config, spec = read_model(settings)
     deployment = size_deployment(Sizer(settings, spec, parallel_config), files, config)
-    if not spec.decoder.tied_embeddings:
+    if spec.pooling or not spec.decoder.tied_embeddings:
         return [deployment]
     weights = WeightFiles(files)
     if not (weights.names and weights.has_any(spec.decoder.head_names)):

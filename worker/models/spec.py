@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .pooling.spec import PoolingSpec
+
 
 @dataclass(frozen=True)
 class Llama3Scaling:
@@ -131,3 +133,5 @@ class ModelSpec:
     model_type: str
     decoder: DecoderSpec
     vision: VisionSpec | None = None
+    # None for a model that generates text.
+    pooling: PoolingSpec | None = None

@@ -1,5 +1,6 @@
 """Which layers and weights each pipeline stage holds. Nothing here needs torch."""
 
+from .pooling.weights import pooler_weights
 from .spec import ModelSpec
 from .vision.weights import encoder_weights
 from .weights import Weights, embedding_weights, head_weights, layer_weights
@@ -21,5 +22,12 @@ def stage_weights(spec: ModelSpec, layers: range) -> Weights:
     for index in layers:
         weights |= layer_weights(spec.decoder, index)
     if layers.stop == spec.decoder.num_layers:
-        weights |= head_weights(spec.decoder)
+        weights |= output_weights(spec)
     return weights
+
+
+def output_weights(spec: ModelSpec) -> Weights:
+    """Those that come after the last layer."""
+    if spec.pooling:
+        return pooler_weights(spec.decoder, spec.pooling)
+    return head_weights(spec.decoder)

@@ -22,6 +22,8 @@ class Weight:
     is_matrix: bool = False
     # Whose heads it holds, if an axis counts "heads" or "kv_heads".
     mixer: MixerSpec | None = None
+    # If any are listed, only these rows of the checkpoint's tensor are stored.
+    rows: tuple[int, ...] = ()
 
 
 # By the name under which the forward pass finds each.

@@ -37,6 +37,8 @@ class WeightFormat:
     def sources(self, weight: Weight, axis: int) -> np.ndarray:
         """For each place along an axis of the stored tensor: the checkpoint's, or ZEROS."""
         size, name = weight.shape[axis], weight.axes[axis] if weight.axes else None
+        if axis == 0 and weight.rows:
+            return np.array(weight.rows)
         if name == "mlp":
             return np.pad(np.arange(size), (0, -size % self.shards), constant_values=ZEROS)
         if name not in ("heads", "kv_heads"):
