@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -12,6 +12,7 @@ import typer
 from ...protos.errors import StartError
 from ..config.config_file import read_config_file
 from ..config.settings import NEGATABLE, Settings, flag_name, parse_settings
+from ..config.vllm_flags import VLLM_FLAGS
 
 _OTHER_SPELLINGS = {
     "replicas": ("--data-parallel-size", "-dp"),
@@ -38,22 +39,38 @@ class Flag:
         return (flag_name(self.field), *_OTHER_SPELLINGS.get(self.field, ()))
 
 
+@dataclass
+class Findings:
+    """What a command line holds beside the values that Typer passes on."""
+
+    vllm_flags: dict[str, Any] = field(default_factory=dict)
+    spellings: set[str] = field(default_factory=set)
+    refusals: list[str] = field(default_factory=list)
+
+    def add_vllm_flag(self, name: str, value: Any) -> None:
+        if (
+            self.vllm_flags.setdefault(name, value) != value
+            and VLLM_FLAGS[name.removeprefix("no_")].passing
+        ):
+            self.refusals.append(f"{flag_name(name)} takes one value, and has two. Keep one.")
+
+
 def _describe(name: str) -> Flag:
-    field = Settings.model_fields[name]
-    extra: Any = field.json_schema_extra
+    info = Settings.model_fields[name]
+    extra: Any = info.json_schema_extra
     kinds = {bool: "switch", list: "list", dict: "object"}
-    kind: Any = kinds.get(get_origin(field.annotation) or field.annotation, "value")
+    kind: Any = kinds.get(get_origin(info.annotation) or info.annotation, "value")
     placeholder = {"switch": "", "list": "TEXT...", "object": "JSON"}.get(kind)
     placeholder = _PLACEHOLDERS.get(name, placeholder)
     if placeholder is None:
-        placeholder = "|".join(_forms(field.annotation))
-    default = field.default
+        placeholder = "|".join(_forms(info.annotation))
+    default = info.default
     if kind == "switch":
         default = "on" if default else "off"
     elif isinstance(default, float):
         default = f"{default:g}"
     shown = extra["default"] or ("" if default in (None, [], {}) else str(default))
-    return Flag(name, kind, placeholder, extra["group"], field.description or "", shown)
+    return Flag(name, kind, placeholder, extra["group"], info.description or "", shown)
 
 
 def _forms(annotation: Any) -> list[str]:
@@ -86,16 +103,11 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     ]
 
     @functools.wraps(command)
-    def run(model_argument: str | None, config: str | None, **arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in FLAGS}
-        if model_argument is not None and given["model"] not in (None, model_argument):
-            raise StartError(f"There are two models, {model_argument} and {given['model']}.")
-        given["model"] = given["model"] if model_argument is None else model_argument
-        given = {name: value for name, value in given.items() if value is not None}
-        from_file = {} if config is None else read_config_file(config)
-        settings = parse_settings(from_file, given)
-        if "model" not in settings.model_fields_set:
-            _refuse_model_in_list(given)
+    def run(
+        context: typer.Context, model_argument: str | None, config: str | None, **arguments: Any
+    ) -> None:
+        given = {name: value for name in FLAGS if (value := arguments.pop(name)) is not None}
+        settings = _read_settings(given, model_argument, config, context.obj)
         command(settings=settings, **arguments)
 
     model = typer.Argument(metavar="MODEL", help=FLAGS["model"].description, show_default=False)
@@ -103,6 +115,7 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         "--config", metavar="FILE", help="A YAML file of engine flags. The command line wins."
     )
     parameters = [
+        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
         _parameter("model_argument", str, model),
         *own,
         _parameter("config", str, config),
@@ -113,12 +126,31 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _refuse_model_in_list(given: dict[str, Any]) -> None:
+def _read_settings(
+    given: dict[str, Any], model: str | None, config: str | None, findings: Findings
+) -> Settings:
+    refusals = findings.refusals
+    if model is not None and given.setdefault("model", model) != model:
+        refusals.append(f"There are two models, {model} and {given['model']}.")
+    # Beside --enable-expert-parallel, vLLM's name asks for something else.
+    if findings.spellings.intersection(_OTHER_SPELLINGS["replicas"]):
+        given["data_parallel_size"] = given.pop("replicas")
+    from_file = {}
+    try:
+        from_file = {} if config is None else read_config_file(config)
+    except StartError as error:
+        refusals.append(str(error))
+    if "model" not in given and not {"model", "--model"}.intersection(from_file):
+        refusals += _models_in_lists(given)
+    return parse_settings(from_file, given | findings.vllm_flags, refusals=refusals)
+
+
+def _models_in_lists(given: dict[str, Any]) -> Iterator[str]:
     """A flag that takes several values also takes a MODEL after them, and the default would run."""
     for name, values in given.items():
         is_several = isinstance(values, list) and len(values) > 1
         if is_several and ("/" in values[-1] or os.path.isdir(values[-1])):
-            raise StartError(
+            yield (
                 f"The last value of {flag_name(name)} looks like a model. Put MODEL before the "
                 "flags, or name it with --model."
             )

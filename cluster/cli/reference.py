@@ -1,9 +1,9 @@
 """Prints docs/flags.md from the settings model."""
 
-from itertools import groupby
+from itertools import groupby, starmap
 
 from ..config.settings import flag_name
-from ..config.vllm_flags import REASONS
+from ..config.vllm_flags import REASONS, VllmFlag
 from .flags import FLAGS, Flag
 
 _INTRODUCTION = """\
@@ -22,7 +22,8 @@ flag, it is spelled the same; [from-vllm.md](from-vllm.md) says what differs.
 | Several values | `--served-model-name a b`, or the flag once for each |
 | An object | `--limit-mm-per-prompt '{"image": 2}'`, or `--limit-mm-per-prompt.image 2` |
 
-A flag that takes one value and is given two different ones is refused.
+A flag that takes one value and is given two different ones is refused. All that is wrong with the
+flags comes in one message.
 
 `--config FILE` reads the same names from YAML, and a flag on the command line wins over the file.
 A setting that is text keeps its spelling, so `revision: 0123456` needs no quotes. The `args` of a
@@ -44,16 +45,45 @@ served-model-name: [llama, default]
 | `RAY_ADDRESS` | The Ray cluster to join, when there is no `--ray-address`. |
 """
 
+_VLLM_INTRODUCTION = """\
+## Other flags of vLLM
+
+A flag that asks for what is already so, or only tunes vLLM's insides, passes. It changes nothing,
+and one notice at the start names all such flags. A flag that would change answers, capacity or
+security is refused, and so is one that this page does not list. Some pass only with the values
+that are shown.
+
+| Passes | Refused | What podserve does |
+|---|---|---|"""
+
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
     for group, flags in groupby(FLAGS.values(), key=lambda flag: flag.group):
         lines += [f"## {group}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         lines += [*map(_row, flags), ""]
-    lines += ["## Refused flags of vLLM", "", "| Flags | Why, and what to do |", "|---|---|"]
-    for reason, names in REASONS.items():
-        lines.append(f"| {', '.join(f'`{flag_name(name)}`' for name in names)} | {reason} |")
+    lines += [_VLLM_INTRODUCTION, *starmap(_vllm_row, REASONS.items())]
     return "\n".join(lines) + "\n"
+
+
+def _vllm_row(reason: str, flags: dict[str, VllmFlag]) -> str:
+    passing = [
+        f"`{_passing_form(name, flag)}`" for name, flag in flags.items() if flag.passing != ()
+    ]
+    refused = [
+        f"`{flag_name(name)}`"
+        for name, flag in flags.items()
+        if flag.passing == () or (flag.kind == "switch" and not flag.passes(True))
+    ]
+    return f"| {', '.join(passing)} | {', '.join(refused)} | {reason} |"
+
+
+def _passing_form(name: str, flag: VllmFlag) -> str:
+    if flag.passing is None:
+        return flag_name(name)
+    if flag.kind == "switch":
+        return flag_name(f"no_{name}")
+    return flag_name(name) + ("." if flag.kind == "object" else " ") + r"\|".join(flag.passing)
 
 
 def _row(flag: Flag) -> str:

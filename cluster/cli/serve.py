@@ -19,7 +19,7 @@ def serve(settings: Settings, detach: Annotated[bool, _Detach] = False) -> None:
     """Serve a model over an OpenAI-compatible HTTP API.
 
     It joins the Ray cluster at --ray-address or RAY_ADDRESS, or else starts a private local one.
-    Ctrl-C or SIGTERM ends it once its open requests have finished.
+    Ctrl-C or SIGTERM ends it once its open requests have finished, or after --shutdown-timeout.
     """
     _hide_torch()
     from ..runtime.launcher.server import run_server

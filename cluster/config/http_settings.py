@@ -10,4 +10,5 @@ HTTP_ONLY = (
     "allowed_methods",
     "allowed_headers",
     "allow_credentials",
+    "shutdown_timeout",
 )

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from ...protos.errors import StartError
 from ...worker.files.model_files import ModelFiles
+from ...worker.files.tokenizer import load_tokenizer
 from ..config.engine import EngineConfig
 from ..frontend.errors import ContextLengthError
 from . import limits, placeholders
@@ -26,9 +25,8 @@ class ImageInputs:
         assert vision is not None, "a text model has no image inputs"
         self._vision, self._shapes = vision, engine_config.shapes
         self._limit = settings.limit_mm_per_prompt.get("image", limits.DEFAULT_IMAGES_PER_PROMPT)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(
-            engine_config.tokenizer_files.small_files()
-        )
+        self._language_model_only = settings.language_model_only
+        self._tokenizer = load_tokenizer(engine_config.tokenizer_files.small_files())
         self._placeholder = _placeholder(self._tokenizer, vision.image_token_id)
         folder = engine_config.files.small_files()
         self._tiler = Tiler(vision, folder, self._tokenizer, settings.mm_processor_kwargs)
@@ -41,6 +39,8 @@ class ImageInputs:
     ) -> tuple[list[dict[str, Any]], list[ImageSource]]:
         """The messages in the form that `template` expects, and their images in order."""
         sources = placeholders.find_sources(messages)
+        if sources and self._language_model_only:
+            raise ImageError("This server takes no images: it runs with --language-model-only.")
         if len(sources) > self._limit:
             raise ImageError(
                 f"The request has {len(sources)} image(s), and the limit is {self._limit}. "

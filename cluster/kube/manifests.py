@@ -9,7 +9,6 @@ from typing import Any
 from ...protos.errors import StartError
 from ..config.http_settings import HTTP_ONLY
 from ..config.settings import flag_name
-from ..runtime.environment import DRAIN_SECONDS
 from .config import ManifestConfig
 from .locations import check_input, check_output
 from .pods import Json, job_cluster, job_submitter, service_cluster
@@ -29,7 +28,7 @@ def ray_service(config: ManifestConfig) -> str:
         "serveConfigV2": serve_config,
         "excludeHeadPodFromServeSvc": True,
         # After an upgrade, the old cluster keeps its open streams for this long.
-        "rayClusterDeletionDelaySeconds": DRAIN_SECONDS,
+        "rayClusterDeletionDelaySeconds": config.settings.shutdown_timeout,
         "rayClusterConfig": service_cluster(config, digest),
     }
     needs = f"# The pods start once the Secret {config.secret} exists, with the key api-key.\n"

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from ..config.settings import API_KEY_VARIABLE
-from ..runtime.environment import DRAIN_SECONDS, SERVE_VARIABLES
+from ..runtime.environment import SERVE_VARIABLES
 from .config import ManifestConfig
 
 Json = dict[str, Any]
@@ -33,7 +33,8 @@ _ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"
 
 
 def service_cluster(config: ManifestConfig, serve_digest: str) -> Json:
-    head = _ray_pod(config, "head", _resources(2, 8), DRAIN_SECONDS)
+    drain_seconds = config.settings.shutdown_timeout
+    head = _ray_pod(config, "head", _resources(2, 8), drain_seconds)
     _keep_on_demand(head)
     _open_to_clients(head, config)
     _container(head)["ports"] += [
@@ -45,9 +46,9 @@ def service_cluster(config: ManifestConfig, serve_digest: str) -> Json:
     # A change of a worker group's replicas alone is one that KubeRay ignores.
     head["metadata"]["annotations"]["podserve/slices"] = str(config.slice_count)
     # Streams need the head while the other pods drain.
-    _container(head)["lifecycle"] = _before_stop(f"sleep {DRAIN_SECONDS}")
+    _container(head)["lifecycle"] = _before_stop(f"sleep {drain_seconds}")
 
-    tpu = _tpu_group(config, DRAIN_SECONDS)
+    tpu = _tpu_group(config, drain_seconds)
     _keep_out_of_service(tpu["template"])
     # Serve may build the application on any node, and the build refuses to go without a key.
     _give_api_key(tpu["template"], config)
@@ -107,7 +108,8 @@ def _group(name: str, replicas: int, hosts: int, ray_start: Json, pod: Json) -> 
 
 
 def _ingress_group(config: ManifestConfig) -> Json:
-    pod = _ray_pod(config, "ingress", _resources(4, 12), DRAIN_SECONDS)
+    drain_seconds = config.settings.shutdown_timeout
+    pod = _ray_pod(config, "ingress", _resources(4, 12), drain_seconds)
     _keep_on_demand(pod)
     _open_to_clients(pod, config)
     pod["spec"]["topologySpreadConstraints"] = [
@@ -121,7 +123,7 @@ def _ingress_group(config: ManifestConfig) -> Json:
     # Serve's proxy answers once it has an ingress, which is after warm-up. podserve's own /health
     # would also take /metrics and the 503s away from clients while a replica is rebuilt.
     _container(pod)["readinessProbe"] = _probe("/-/healthz", config.settings.port)
-    _container(pod)["lifecycle"] = _drain(DRAIN_SECONDS)
+    _container(pod)["lifecycle"] = _drain(drain_seconds)
     return _group("ingress", config.ingress_replicas, 1, _RAY_START, pod)
 
 

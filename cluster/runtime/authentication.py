@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from ...protos.errors import StartError
-from ..config.settings import API_KEY_VARIABLE, Settings, parse_settings
+from ..config.settings import API_KEY_VARIABLE, Settings, field_name, parse_settings
 from .network import is_loopback
 
 _KEY_FILE = ("api_key_file", "api-key-file")
@@ -31,15 +31,18 @@ def require_key(settings: Settings) -> None:
 def parse_serve_arguments(args: Mapping[str, Any]) -> Settings:
     """Serve shows and logs its arguments, so they may name a file of keys, but hold no key."""
     flags = {name: value for name, value in args.items() if name not in _KEY_FILE}
-    settings = parse_settings(flags)
-    if settings.api_key:
-        raise StartError(
+    keys, refusals = [], []
+    if any(field_name(name) == "api_key" and value for name, value in flags.items()):
+        refusals.append(
             "api_key cannot be an argument in a Serve config, which Ray shows in its dashboard and "
             f"writes to its logs. Remove it, and set {API_KEY_VARIABLE} on the nodes, or name a "
             "file with one key on each line in api_key_file. Choose a new key: this one is exposed."
         )
-    keys = [key for name in _KEY_FILE if name in args for key in _read_keys(str(args[name]))]
-    return parse_settings(flags, {"api_key": keys}) if keys else settings
+    try:
+        keys = [key for name in _KEY_FILE if name in args for key in _read_keys(str(args[name]))]
+    except StartError as error:
+        refusals.append(str(error))
+    return parse_settings(flags, {"api_key": keys or None}, refusals=refusals)
 
 
 def _read_keys(path: str) -> list[str]:

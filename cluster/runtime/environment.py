@@ -17,8 +17,6 @@ from ..config.tpus import local_slice
 from .ray_compat import driver
 
 NAMESPACE = "podserve"
-# How long an ingress that is told to stop waits for its open requests.
-DRAIN_SECONDS = 300
 
 SERVE_VARIABLES = {
     # Serve's fast path, but with its proxy: direct ingress would give each replica its own port.

@@ -14,7 +14,7 @@ from ray.serve.schema import ApplicationStatus, ProxyStatus
 from ...protos.errors import StartError
 from ..config.settings import Settings
 from .actors.registry import actor_names, kill_actor
-from .environment import DRAIN_SECONDS, SERVE_VARIABLES
+from .environment import SERVE_VARIABLES
 from .network import is_loopback
 from .ray_compat import serve as serve_compat
 from .ray_compat.names import SERVE_NAMESPACE, replica_actor_prefix
@@ -111,7 +111,7 @@ def drain_application(name: str) -> None:
         serve_compat.silence_closed_handles()
         try:
             # With Serve's fast path, a handle works only inside an event loop.
-            asyncio.run(_drain_replicas(name))
+            asyncio.run(_drain_replicas(name, serve_compat.shutdown_timeout(name)))
         except Exception as error:
             logger.warning("An ingress did not drain, so new requests may get a 404: %r", error)
     _delete(name)
@@ -129,13 +129,13 @@ def remove_application(name: str, *, drain: bool = True) -> None:
         serve.shutdown()
 
 
-async def _drain_replicas(name: str) -> None:
+async def _drain_replicas(name: str, seconds: float) -> None:
     """Deleting alone would wait too, but answer 404 meanwhile, which no client retries."""
     asyncio.get_running_loop().set_exception_handler(_report_unless_cancelled)
     ingress: Any = serve.get_app_handle(name)
     try:
         calls = ingress.broadcast("drain")
-        results = await calls.results_async(timeout_s=DRAIN_SECONDS + 10, return_exceptions=True)
+        results = await calls.results_async(timeout_s=seconds + 10, return_exceptions=True)
     finally:
         await ingress.shutdown_async()
     for result in results:
@@ -150,9 +150,10 @@ def _report_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str,
 
 
 def _delete(name: str) -> None:
-    if is_deployed(name):
-        serve_compat.begin_delete(name)
-    deadline = time.monotonic() + DRAIN_SECONDS + 30
+    if not is_deployed(name):
+        return
+    deadline = time.monotonic() + serve_compat.shutdown_timeout(name) + 30
+    serve_compat.begin_delete(name)
     while is_deployed(name) and time.monotonic() < deadline:
         time.sleep(0.2)
 

@@ -52,16 +52,22 @@ class ChatTemplate:
     """The tokenizer's template, or `override` in its place."""
 
     def __init__(
-        self, tokenizer: Any, override: str | None, call_format: CallFormat | None
+        self,
+        tokenizer: Any,
+        override: str | None,
+        call_format: CallFormat | None,
+        defaults: dict[str, Any],
     ) -> None:
-        """`call_format` is that of --tool-call-parser."""
+        """`call_format` is that of --tool-call-parser; `defaults` are the server's variables."""
         self._tokenizer = tokenizer
         self._call_format = call_format
         self._override = override
+        self._defaults = defaults
         # Passed as keywords, these would steer transformers and never reach the template.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"}
         self._compile()
+        self._check_defaults()
         self._format = functools.cache(self._find_format)
         self._refuses_free_order = functools.cache(self._try_free_order)
         self._drops_result_images = functools.cache(self._try_result_images)
@@ -97,7 +103,7 @@ class ChatTemplate:
             chat_template=source,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            **self._escape(self._variables(chat, source)),
+            **self._defaults | self._escape(self._variables(chat, source)),
         )
         knows_tools = _knows_tools(source)
 
@@ -138,17 +144,28 @@ class ChatTemplate:
 
     def _variables(self, chat: Chat, source: str) -> dict[str, Any]:
         variables, names = chat.template_kwargs, _words(source).names
-        if taken := self._reserved.intersection(variables):
-            param = "chat_template_kwargs"
-            raise ApiError(f"{param} may not set {', '.join(sorted(taken))}.", param)
-        # Short names are those of loops and macros, which a client would only resemble by chance.
-        options = {name for name in names if "_" in name} - self._reserved
-        unused = {name: value for name, value in variables.items() if name not in names}
-        refuse_misspelling(unused, options - variables.keys(), "chat_template_kwargs")
+        self._check_variables(variables, names, "chat_template_kwargs")
         if chat.documents and "documents" not in names:
             raise ApiError("This model's chat template has no use for documents.", "documents")
         hinted = _hinted_variables(chat.reasoning_hint, names)
         return hinted | _reasoning_variables(chat.reasoning_effort, source) | variables
+
+    def _check_variables(
+        self, variables: dict[str, Any], names: frozenset[str], param: str
+    ) -> None:
+        if taken := self._reserved.intersection(variables):
+            raise ApiError(f"{param} may not set {', '.join(sorted(taken))}.", param)
+        # Short names are those of loops and macros, which a client would only resemble by chance.
+        options = {name for name in names if "_" in name} - self._reserved
+        unused = {name: value for name, value in variables.items() if name not in names}
+        refuse_misspelling(unused, options - variables.keys(), param)
+
+    def _check_defaults(self) -> None:
+        try:
+            names = _words(self.default or "").names
+            self._check_variables(self._defaults, names, "--default-chat-template-kwargs")
+        except ApiError as error:
+            raise StartError(str(error)) from None
 
     def _find_format(self, source: str) -> MessageFormat:
         """The first in which the template takes a tool call, and writes its arguments as JSON."""

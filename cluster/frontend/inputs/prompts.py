@@ -57,7 +57,8 @@ class PromptBuilder:
             self._images = inputs.ImageInputs(engine_config)
             override = override or self._images.chat_template
         call_format = CALL_FORMATS.get(engine_config.settings.tool_call_parser or "")
-        self.template = ChatTemplate(vocabulary.tokenizer, override, call_format)
+        defaults = engine_config.settings.default_chat_template_kwargs
+        self.template = ChatTemplate(vocabulary.tokenizer, override, call_format, defaults)
 
     async def close(self) -> None:
         if self._images:

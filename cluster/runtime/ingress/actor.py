@@ -18,7 +18,6 @@ from ..actors.gc import lasting_objects
 from ..actors.logs import publish_logs
 from ..actors.registry import find_supervisor, locate_scheduler, set_current_deployment
 from ..authentication import require_key
-from ..environment import DRAIN_SECONDS
 from ..gcs_watch import CLOSE_AT, DRAIN_AT, POLL_SECONDS, GcsWatch
 from ..retries import retry_transient
 from ..serve_control import with_proxy_address
@@ -53,6 +52,7 @@ class Ingress:
         self._client: SchedulerClient | None = None
         self._unhealthy_reason: str | None = None
         self._is_stopping = False
+        self._shutdown_timeout = settings.shutdown_timeout
         self._heartbeat_task = asyncio.create_task(self._send_heartbeats())
         try:
             rank = getattr(serve.get_replica_context().rank, "rank", 0)
@@ -82,7 +82,7 @@ class Ingress:
     async def drain(self) -> None:
         """Answers new requests with 503, and returns when the open ones have ended."""
         self._is_stopping = True
-        if not await self._frontend.drain(DRAIN_SECONDS):
+        if not await self._frontend.drain(self._shutdown_timeout):
             await self._frontend.close()
 
     async def _close_without_gcs(self) -> None:

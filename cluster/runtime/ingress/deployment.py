@@ -5,7 +5,6 @@ from typing import Any
 from ray import serve
 
 from ...config.engine import EngineConfig
-from ..environment import DRAIN_SECONDS
 from ..placement.nodes import ingress_placement
 from .actor import Ingress
 
@@ -27,7 +26,7 @@ def bind_ingress(
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         max_queued_requests=_MAX_QUEUED_AT_PROXY,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=engine_config.settings.shutdown_timeout,
         health_check_period_s=3,
         max_constructor_retry_count=3,
         logging_config={"enable_access_log": False},

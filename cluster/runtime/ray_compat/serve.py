@@ -23,6 +23,14 @@ def route_prefixes() -> dict[str, str | None]:
     return {name: details["route_prefix"] for name, details in applications.items()}
 
 
+def shutdown_timeout(application: str) -> float:
+    """The seconds that its replicas have for their open requests. Serve must be running."""
+    client: Any = _get_global_client()
+    details = client.get_serve_details()["applications"].get(application, {})
+    configs = [each["deployment_config"] for each in details.get("deployments", {}).values()]
+    return max((each["graceful_shutdown_timeout_s"] for each in configs), default=0)
+
+
 def begin_delete(application: str) -> None:
     """Returns at once. The blocking form gives up sooner than open requests may take."""
     serve.delete(application, _blocking=False)

@@ -1,44 +1,15 @@
 """Engine flags, from the words on a command line to the settings that a command gets."""
 
-import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from podserve.cluster.cli.flags import engine_flags
-from podserve.cluster.cli.main import main
 from podserve.cluster.cli.reference import reference_page
-from podserve.cluster.config.settings import Settings, parse_settings
-from podserve.cluster.config.vllm_flags import REFUSED
+from podserve.cluster.config.settings import parse_settings
 
 ROOT = Path(__file__).parents[3]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Gives the settings that `podserve serve` would get, or else what it printed."""
-    received = []
-
-    @engine_flags
-    def serve(settings: Settings) -> None:
-        received.append(settings)
-
-    monkeypatch.setitem(sys.modules, "podserve.cluster.cli.serve", SimpleNamespace(serve=serve))
-
-    def run(line):
-        with pytest.raises(SystemExit) as end:
-            main(["serve", *shlex.split(line)])
-        if end.value.code == 0:
-            return received.pop()
-        assert end.value.code == 1
-        message = capsys.readouterr().err
-        assert message.count("\n") == 1
-        return message
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -105,8 +76,10 @@ def test_a_recipe_for_vllm_on_tpus_is_accepted(run):
         ("--step-timeout nan", ["--step-timeout"]),
         ("--replicas many", ["auto, or a whole number"]),
         ("--dtype half", ["float16", "Use bfloat16"]),
-        ("--kv-cache-dtype fp8", ["not quantized", "Use auto"]),
-        ("--quantization awq", ["only int8"]),
+        ("--kv-cache-dtype fp8_e5m2", ["'float32' or 'fp8'"]),
+        ("--shutdown-timeout -1", ["--shutdown-timeout '-1'"]),
+        ("--language-model-only --limit-mm-per-prompt.image 2", ["refuses images"]),
+        ("--quantization awq", ["int8 and fp8"]),
         ("--no-enable-chunked-prefill", ["always chunked", "--max-num-batched-tokens"]),
         ("--max-logprobs -1", ["up to 1024"]),
         ("--tool-call-parser mistral", ["'hermes' or 'llama3_json'"]),
@@ -127,13 +100,6 @@ def test_a_recipe_for_vllm_on_tpus_is_accepted(run):
 def test_a_bad_flag_gets_one_line_with_the_way_out(run, line, parts):
     message = run(line)
     assert all(part in message for part in parts), message
-
-
-def test_flags_of_vllm_that_are_not_honoured_are_refused_with_a_reason(run):
-    assert not REFUSED.keys() & Settings.model_fields.keys()
-    assert "Merge the adapter" in run("--enable-lora")
-    assert "--quantization int8" in run("--swap_space=16")
-    assert "Speculative decoding" in run("--speculative-config.method ngram")
 
 
 def test_keys_stay_out_of_reprs_dumps_and_messages(run, monkeypatch, tmp_path):
@@ -201,7 +167,7 @@ def test_the_command_line_wins_over_a_config_file(run, tmp_path, encoding):
         ("", "must hold lines"),
         ("prot: 1", "--port?"),
         ("max-num-seqs: yes", "must be a number"),
-        ("swap-space: 4", "does not take --swap-space"),
+        ("cpu-offload-gb: 4", "does not take --cpu-offload-gb"),
         ("enforce-eager:", "gives enforce-eager no value"),
     ],
 )

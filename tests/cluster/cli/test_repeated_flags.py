@@ -8,6 +8,7 @@ import typer
 
 from podserve.cluster.cli.arguments import prepare_arguments
 from podserve.cluster.cli.main import _COMMANDS, _build_app, main
+from podserve.cluster.config.settings import parse_settings
 from podserve.protos.errors import StartError
 
 
@@ -16,11 +17,17 @@ def context_of(name):
     return command.context_class(command)
 
 
+def prepare_or_refuse(context, words):
+    prepared = prepare_arguments(context, words)
+    parse_settings(refusals=context.obj.refusals)
+    return prepared
+
+
 @pytest.mark.parametrize("command", _COMMANDS)
 def test_two_values_are_refused_under_any_two_spellings_that_the_parser_has(command):
     context = context_of(command)
     options = [each for each in context.command.params if each.param_type_name == "option"]
-    prepare = functools.partial(prepare_arguments, context)
+    prepare = functools.partial(prepare_or_refuse, context)
     assert options
     for option in options:
         for one, other in itertools.product(option.opts, option.secondary_opts):

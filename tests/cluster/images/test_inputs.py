@@ -250,3 +250,15 @@ async def test_no_end_of_a_request_leaks_from_the_budget():
     assert budgets[0].used
     served.release()
     assert [budget.used for budget in budgets] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"language_model_only": True}, {"limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0}}],
+    ids=["--language-model-only", "--limit-mm-per-prompt"],
+)
+async def test_a_server_without_images_refuses_them_and_reads_text_as_ever(settings, request):
+    ingress = Ingress(tiny_idefics3(), **settings)
+    await ingress.check(CHATS["text alone"])
+    with pytest.raises(ImageError, match=request.node.callspec.id):
+        await ingress.prompt(CHATS["a small image"])

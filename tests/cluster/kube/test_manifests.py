@@ -341,3 +341,12 @@ main(["manifest", "no/such-model", "--tpu", "v5p-8"])
     monkeypatch.setenv("HF_TOKEN", "hunter2")
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "kind: RayService" in printed and "hunter2" not in printed
+
+
+def test_the_shutdown_timeout_is_how_long_every_pod_may_drain():
+    resource = manifest("m", "--tpu=v6e-8", "--shutdown-timeout=45")
+    assert resource["spec"]["rayClusterDeletionDelaySeconds"] == 45
+    assert serve_config(resource)["applications"][0]["args"]["shutdown_timeout"] == 45
+    for group in groups_of(resource).values():
+        assert group["template"]["spec"]["terminationGracePeriodSeconds"] == 55
+        assert "45" in container_of(group)["lifecycle"]["preStop"]["exec"]["command"][-1].split()

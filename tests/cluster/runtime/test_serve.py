@@ -153,6 +153,18 @@ def test_ctrl_c_finishes_open_requests_and_leaves_no_process(running):
 
 
 @pytest.mark.slow
+def test_a_stream_that_outlasts_the_shutdown_timeout_ends_with_an_error_event():
+    settings = flags(**faults.SMALL, port=0, shutdown_timeout=0)
+    with podserve("serve", tiny_model(), *settings) as command:
+        server = command.server()
+        stream = Stream(server, faults.PLAIN | {"n": 128, "max_tokens": 500}).wait_until_flowing()
+        assert command.stop() == 0
+        assert "shutting down" in stream.join().error["message"]
+        assert not command.family()
+        assert "Traceback" not in command.output()
+
+
+@pytest.mark.slow
 def test_without_rays_gcs_health_fails_streams_end_and_the_last_line_says_why():
     # Ray's deadline, 60 s by default, from which podserve counts back.
     env = {"RAY_gcs_rpc_server_reconnect_timeout_s": "42"}

@@ -16,6 +16,7 @@ from podserve.cluster.frontend.offload import ThreadPools
 from podserve.cluster.frontend.parsers.reasoning import ReasoningState
 from podserve.cluster.frontend.tokenizer.control_tokens import SpecialTokenEscaper
 from podserve.cluster.frontend.tokenizer.vocabulary import Vocabulary
+from podserve.protos.errors import StartError
 from tests.support.models import SMOLLM, tiny_model
 from tests.support.requests import chat_request
 
@@ -44,9 +45,10 @@ def vocabulary_of(model):
     return Vocabulary(engine_config.tokenizer_files.small_files(), 49152)
 
 
-async def prompt_of(messages, template=None, model=SMOLLM, parser=None, **fields):
+async def prompt_of(messages, template=None, model=SMOLLM, parser=None, defaults=None, **fields):
+    settings = {"chat_template": template, "default_chat_template_kwargs": defaults}
     engine_config = build_engine_config(
-        parse_settings({"model": str(model), "chat_template": template, "tool_call_parser": parser})
+        parse_settings(settings, {"model": str(model), "tool_call_parser": parser})
     )
     builder = PromptBuilder(engine_config, vocabulary_of(model), ThreadPools())
     [prompt] = await builder.build(chat_request(messages=messages, **fields))
@@ -242,3 +244,21 @@ async def test_a_continued_thought_is_open_however_long(template, words):
     messages = [HI, {"role": "assistant", "content": "<think>" + " well" * words}]
     prompt = await prompt_of(messages, template, continue_final_message=True)
     assert prompt.reasoning is ReasoningState.OPEN
+
+
+async def test_the_servers_variables_apply_unless_a_request_sets_them():
+    template = "{{ enable_thinking }} {{ persona }} {{ messages[0].content }}"
+    text = functools.partial(
+        text_of, [HI], template, defaults={"enable_thinking": True, "persona": "Ada"}
+    )
+    assert await text() == "True Ada Hi"
+    assert await text(chat_template_kwargs={"persona": "Bo"}) == "True Bo Hi"
+    assert await text(reasoning_effort="none") == "False Ada Hi"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("tokenize", "may not set tokenize"), ("enable_thinkng", "Did you mean")]
+)
+async def test_a_variable_of_the_servers_that_cannot_work_ends_the_start(name, reason):
+    with pytest.raises(StartError, match=reason):
+        await prompt_of([HI], "{{ enable_thinking }}", defaults={name: False})
