@@ -23,7 +23,7 @@ from .model_digest import model_digest_v1, weights_digest
 _NAMES = {
     "W": "the model (its weights, config.json or --revision)",
     "T": "the tokenizer (--tokenizer)",
-    "C": "the chat template (--chat-template)",
+    "C": "the chat template (--chat-template, --default-chat-template-kwargs)",
     "G": "the sampling defaults or end tokens (--generation-config, --override-generation-config)",
     "D": "the dtype (--dtype)",
     "Q": "the quantization (--quantization)",
@@ -57,11 +57,14 @@ class Fingerprint:
     def of(cls, engine_config: EngineConfig) -> Self:
         """Replicas, parallel sizes, the TPU type and the scheduler's settings change no answer."""
         settings, files, shapes = engine_config.settings, engine_config.files, engine_config.shapes
+        template = engine_config.chat_template or [
+            *map(_templates, _template_sources(engine_config))
+        ]
+        variables = settings.default_chat_template_kwargs
         covered = {
             "W": [weights_digest(files), _without_provenance(engine_config.hf_config)],
             "T": _tokenizer(engine_config.tokenizer_files),
-            "C": engine_config.chat_template
-            or [*map(_templates, _template_sources(engine_config))],
+            "C": [template, variables] if variables else template,
             "G": [_without_provenance(engine_config.generation_config), engine_config.eos_tokens],
             "D": engine_config.parallel_config.dtype,
             "Q": settings.quantization,
@@ -74,7 +77,7 @@ class Fingerprint:
                 engine_config.served_names,
                 shapes.max_logprobs,
                 shapes.num_cached_tiles,
-                settings.limit_mm_per_prompt,
+                {"image": 0} if settings.language_model_only else settings.limit_mm_per_prompt,
                 settings.allowed_media_domains,
             ],
         }

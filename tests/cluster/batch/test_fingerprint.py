@@ -66,6 +66,8 @@ def test_other_processor_arguments_are_noticed():
     stored = "".join(letter + digest for letter, digest in fingerprint().digests.items())
     other = fingerprint(mm_processor_kwargs={"do_image_splitting": False})
     assert "the image processor (--mm-processor-kwargs)" in other.differences(stored)
+    other = fingerprint(default_chat_template_kwargs={"enable_thinking": False})
+    assert "--default-chat-template-kwargs" in " ".join(other.differences(stored))
     assert not fingerprint().differences(stored)
 
 
