@@ -9,6 +9,15 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NO_POOLING: _ClassVar[Pooling]
+    LAST_TOKEN: _ClassVar[Pooling]
+    MEAN: _ClassVar[Pooling]
+NO_POOLING: Pooling
+LAST_TOKEN: Pooling
+MEAN: Pooling
+
 class Description(_message.Message):
     __slots__ = ("status_json", "metrics_text")
     STATUS_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -40,7 +49,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., id: _Optional[int] = ..., has_more: _Optional[bool] = ..., shared: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "prompt", "output", "sampling", "max_tokens", "priority", "images", "prompt_logprobs_start", "resumed", "cache_salt", "age_seconds", "repeats_prompt")
+    __slots__ = ("id", "prompt", "output", "sampling", "max_tokens", "priority", "images", "prompt_logprobs_start", "resumed", "cache_salt", "age_seconds", "repeats_prompt", "pooling")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +62,7 @@ class Request(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -65,7 +75,8 @@ class Request(_message.Message):
     cache_salt: bytes
     age_seconds: float
     repeats_prompt: bool
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., prompt_logprobs_start: _Optional[int] = ..., resumed: _Optional[bool] = ..., cache_salt: _Optional[bytes] = ..., age_seconds: _Optional[float] = ..., repeats_prompt: _Optional[bool] = ...) -> None: ...
+    pooling: Pooling
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., prompt_logprobs_start: _Optional[int] = ..., resumed: _Optional[bool] = ..., cache_salt: _Optional[bytes] = ..., age_seconds: _Optional[float] = ..., repeats_prompt: _Optional[bool] = ..., pooling: _Optional[_Union[Pooling, str]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("digest", "tile_starts")
@@ -125,7 +136,7 @@ class PromptLogprobs(_message.Message):
     def __init__(self, id: _Optional[int] = ..., first_position: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("id", "reason", "message", "cached_tokens", "replica", "preemptions", "failovers", "queued_seconds", "prefill_seconds", "decode_seconds")
+    __slots__ = ("id", "reason", "message", "cached_tokens", "replica", "preemptions", "failovers", "queued_seconds", "prefill_seconds", "decode_seconds", "pooled")
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STOP: _ClassVar[Finish.Reason]
@@ -150,6 +161,7 @@ class Finish(_message.Message):
     QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     id: int
     reason: Finish.Reason
     message: str
@@ -160,7 +172,8 @@ class Finish(_message.Message):
     queued_seconds: float
     prefill_seconds: float
     decode_seconds: float
-    def __init__(self, id: _Optional[int] = ..., reason: _Optional[_Union[Finish.Reason, str]] = ..., message: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., replica: _Optional[int] = ..., preemptions: _Optional[int] = ..., failovers: _Optional[int] = ..., queued_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, id: _Optional[int] = ..., reason: _Optional[_Union[Finish.Reason, str]] = ..., message: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., replica: _Optional[int] = ..., preemptions: _Optional[int] = ..., failovers: _Optional[int] = ..., queued_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class PixelTransfer(_message.Message):
     __slots__ = ("id", "digest", "ticket", "addresses")

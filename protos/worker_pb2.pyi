@@ -123,7 +123,7 @@ class Welcome(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., recent_steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "logprob_rows", "logprobs", "prompt_logprobs", "failures")
+    __slots__ = ("epoch", "number", "tokens", "logprob_rows", "logprobs", "prompt_logprobs", "failures", "pooled")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +131,7 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -138,7 +139,8 @@ class StepResult(_message.Message):
     logprobs: _containers.RepeatedCompositeFieldContainer[_sampling_pb2.TokenLogprobs]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[ChunkLogprobs]
     failures: _containers.RepeatedCompositeFieldContainer[RowFailure]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[ChunkLogprobs, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RowFailure, _Mapping]]] = ...) -> None: ...
+    pooled: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[ChunkLogprobs, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RowFailure, _Mapping]]] = ..., pooled: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ChunkLogprobs(_message.Message):
     __slots__ = ("slot", "first_position", "logprobs")

@@ -20,7 +20,7 @@ from .http.bodies import BodyReader
 from .http.responses import error_response, json_response
 from .openai.routes import add_openai_routes
 from .openapi import describe_api
-from .routes import add_generation_routes
+from .routes import add_model_routes
 from .serving import Serving
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -48,7 +48,7 @@ def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
         redoc_url=None,
     )
     bodies = BodyReader(frontend.max_body_bytes)
-    add_generation_routes(app, Serving(frontend), bodies)
+    add_model_routes(app, Serving(frontend), bodies)
     add_openai_routes(app, frontend, bodies)
     _add_state(app, frontend)
     app.add_route("/docs", docs_page, include_in_schema=False)

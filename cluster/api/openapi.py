@@ -10,10 +10,10 @@ from .anthropic.protocol import CountTokensRequest
 from .errors import is_anthropic
 from .openai import protocol
 from .schema.fields import Body
-from .serving import COUNT_TOKENS_ROUTE, GENERATION_ROUTES
+from .serving import COUNT_TOKENS_ROUTE, ROUTES
 
 _BODIES: dict[str, tuple[type[Body], ...]] = {
-    **{path: (route.schema,) for path, route in GENERATION_ROUTES.items()},
+    **{path: (route.schema,) for path, route in ROUTES.items()},
     COUNT_TOKENS_ROUTE: (CountTokensRequest,),
     "/tokenize": (protocol.TokenizeTextRequest, protocol.TokenizeChatRequest),
     "/detokenize": (protocol.DetokenizeRequest,),

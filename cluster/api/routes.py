@@ -1,4 +1,4 @@
-"""The routes that generate, in every protocol."""
+"""The routes that run the model, in every protocol."""
 
 import contextlib
 
@@ -8,11 +8,11 @@ from ..frontend.errors import ApiError
 from .http.access import record_of
 from .http.bodies import BodyReader
 from .http.responses import GenerationResponse, json_response, while_connected
-from .serving import COUNT_TOKENS_ROUTE, GENERATION_ROUTES, Serving
+from .serving import COUNT_TOKENS_ROUTE, ROUTES, Serving
 
 
-def add_generation_routes(app: FastAPI, serving: Serving, bodies: BodyReader) -> None:
-    async def generate(request: Request) -> Response:
+def add_model_routes(app: FastAPI, serving: Serving, bodies: BodyReader) -> None:
+    async def answer(request: Request) -> Response:
         record = record_of(request)
         async with contextlib.AsyncExitStack() as stack:
             try:
@@ -22,8 +22,8 @@ def add_generation_routes(app: FastAPI, serving: Serving, bodies: BodyReader) ->
                 raise
             return GenerationResponse(await while_connected(request, serving.create(body, record)))
 
-    for path, route in GENERATION_ROUTES.items():
-        app.post(path, summary=route.summary, operation_id=route.operation_id)(generate)
+    for path, route in ROUTES.items():
+        app.post(path, summary=route.summary, operation_id=route.operation_id)(answer)
 
     @app.post(COUNT_TOKENS_ROUTE, summary="The length of a prompt of the Messages API")
     async def count_tokens(request: Request) -> Response:

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ...worker.models.pooling.spec import PoolingSpec
 from ..frontend.errors import ApiError
 from ..frontend.frontend import Frontend
 from ..frontend.offload import json_size
@@ -17,9 +18,16 @@ from .openai.protocol import ChatRequest, CompletionRequest
 from .openai.responses import translate_choices
 from .openai_responses.protocol import ResponsesRequest
 from .openai_responses.requests import translate_responses
+from .pooling.embeddings import translate_embeddings
+from .pooling.protocol import EmbeddingRequest, RerankRequest, ScoreRequest
+from .pooling.response import PoolingResponse, PoolingTranslation
+from .pooling.scores import translate_rerank, translate_score
 from .response import Json, ProtocolResponse, Translation
 from .schema.fields import RequestBody
 from .schema.validation import check_model, unknown_fields, validate
+
+if TYPE_CHECKING:
+    from ..config.engine import EngineConfig
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,14 @@ class GenerationRoute:
     schema: type[RequestBody]
     # Takes the checked body, the JSON that it was made from, and the frontend. It may block.
     translate: Callable[[Any, Json, Frontend], Translation]
+
+
+@dataclass(frozen=True)
+class PoolingRoute:
+    summary: str
+    operation_id: str
+    schema: type[RequestBody]
+    translate: Callable[[Any, PoolingSpec, "EngineConfig"], PoolingTranslation]
 
 
 GENERATION_ROUTES = {
@@ -45,6 +61,18 @@ GENERATION_ROUTES = {
         "Answer in Anthropic's Messages API", "message", MessagesRequest, translate_messages
     ),
 }
+EMBEDDINGS_ROUTE = "/v1/embeddings"
+_RERANK = PoolingRoute("Rank documents for a query", "rerank", RerankRequest, translate_rerank)
+_SCORE = PoolingRoute("Score pairs of texts", "score", ScoreRequest, translate_score)
+POOLING_ROUTES = {
+    EMBEDDINGS_ROUTE: PoolingRoute("Embed texts", "embed", EmbeddingRequest, translate_embeddings),
+    "/v1/rerank": _RERANK,
+    "/v2/rerank": replace(_RERANK, operation_id="rerank_v2"),
+    "/rerank": replace(_RERANK, operation_id="rerank_unversioned"),
+    "/v1/score": _SCORE,
+    "/score": replace(_SCORE, operation_id="score_unversioned"),
+}
+ROUTES: dict[str, GenerationRoute | PoolingRoute] = {**GENERATION_ROUTES, **POOLING_ROUTES}
 COUNT_TOKENS_ROUTE = f"{MESSAGES_ROUTE}/count_tokens"
 
 
@@ -55,21 +83,17 @@ class Serving:
 
     async def create(
         self, body: Any, record: RequestRecord, base_priority: int = 0
-    ) -> ProtocolResponse:
+    ) -> ProtocolResponse | PoolingResponse:
         """Submits a body for `record.route`, or raises ApiError. The caller closes the response."""
         try:
-            route = _find_route(record.route)
-            request, respond = await self._run(
-                json_size(body), self._translate, route, body, record
-            )
-            if base_priority:
-                request = replace(request, priority=base_priority + request.priority)
-            with _in_the_clients_words(request):
-                stream = await self._frontend.generate(request, record)
+            route = find_route(record.route, self._frontend.engine_config.spec.pooling)
+            if isinstance(route, PoolingRoute):
+                response = await self._pool(route, body, record, base_priority)
+            else:
+                response = await self._generate(route, body, record, base_priority)
         except BaseException as error:
             record.log_rejected(error)
             raise
-        response = respond(stream, record)
         record.response_id = response.id
         return response
 
@@ -97,18 +121,55 @@ class Serving:
         with _in_the_clients_words(request):
             return await self._frontend.prompts.count_tokens(request.input)
 
+    async def _generate(
+        self, route: GenerationRoute, body: Any, record: RequestRecord, base_priority: int
+    ) -> ProtocolResponse:
+        request, respond = await self._run(json_size(body), self._translate, route, body, record)
+        if base_priority:
+            request = replace(request, priority=base_priority + request.priority)
+        with _in_the_clients_words(request):
+            return respond(await self._frontend.generate(request, record), record)
+
+    async def _pool(
+        self, route: PoolingRoute, body: Any, record: RequestRecord, base_priority: int
+    ) -> PoolingResponse:
+        config = self._frontend.engine_config
+
+        def translate() -> PoolingTranslation:
+            assert config.spec.pooling is not None
+            return route.translate(self._check(route, body, record), config.spec.pooling, config)
+
+        request, reply = await self._run(json_size(body), translate)
+        request = replace(request, priority=base_priority + request.priority)
+        stream = await self._frontend.pool(request, record)
+        return PoolingResponse(stream, reply, config.served_names[0])
+
     def _translate(self, route: GenerationRoute, raw: Any, record: RequestRecord) -> Translation:
+        return route.translate(self._check(route, raw, record), raw, self._frontend)
+
+    def _check(
+        self, route: GenerationRoute | PoolingRoute, raw: Any, record: RequestRecord
+    ) -> RequestBody:
         body = validate(route.schema, raw)
         record.unknown_fields = unknown_fields(route.schema, raw)
         check_model(body.model, self._frontend.engine_config.served_names)
-        return route.translate(body, raw, self._frontend)
+        return body
 
 
-def _find_route(url: str) -> GenerationRoute:
-    if url not in GENERATION_ROUTES:
-        message = f"{url!r:.200} is not one of {', '.join(GENERATION_ROUTES)}."
+def find_route(url: str, pooling: PoolingSpec | None) -> GenerationRoute | PoolingRoute:
+    """Raises ApiError unless the route exists, and a model that pools in this way can answer it."""
+    if url not in ROUTES:
+        message = f"{url!r:.200} is not one of {', '.join(ROUTES)}."
         raise ApiError(message, "url", status=404, code="unknown_url")
-    return GENERATION_ROUTES[url]
+    if pooling is None and url in POOLING_ROUTES:
+        cause = "generates text. Serve an embedding model or a reranker, or add --runner pooling"
+    elif pooling and pooling.task == "embed" and url in GENERATION_ROUTES:
+        cause = f"embeds. Use {EMBEDDINGS_ROUTE}, or restart with --runner generate"
+    elif pooling and pooling.task == "classify" and url in (*GENERATION_ROUTES, EMBEDDINGS_ROUTE):
+        cause = "is a reranker. Use /v1/rerank or /v1/score"
+    else:
+        return ROUTES[url]
+    raise ApiError(f"This model cannot answer {url}: it {cause}.", "model", code="unsupported")
 
 
 @contextlib.contextmanager

@@ -34,20 +34,21 @@ def read_model_spec(
         if converts:
             raise StartError(f"--convert {settings.convert} needs --runner pooling.")
         return files, read_spec(config)
-    folder = SentenceTransformersFolder(files)
     is_classifier = any(name.endswith(_CLASSIFIER) for name in config.get("architectures") or ())
-    if not (settings.runner == "pooling" or converts or is_classifier or folder.has("Pooling")):
+    if not (settings.runner == "pooling" or converts or is_classifier or _is_embedder(files)):
         return files, read_spec(config)
 
     _check_causal(config)
     spec = read_spec(_as_generative(config))
-    own = folder.read_pooling()
-    task = "classify" if is_classifier else own and own.task
+    folder = SentenceTransformersFolder(files)
+    names_tokens = config.get("classifier_from_token") and settings.convert != "embed"
+    own = None if names_tokens else folder.read_pooling()
+    task = "classify" if is_classifier or names_tokens else own and own.task
     if converts:
         task = settings.convert
     elif task is None and settings.convert == "none":
         raise StartError(f"{settings.shown_model} is made to generate text. Use --convert embed.")
-    if task == "classify" and config.get("classifier_from_token"):
+    if names_tokens:
         tokens = _classifier_tokens(config, tokenizer_files())
         pooling = PoolingSpec("classify", "last", _uses_sigmoid(config), tokens)
     elif own and own.task == task:
@@ -64,6 +65,13 @@ def read_model_spec(
         )
     # Only text is pooled, so an image encoder is not loaded.
     return files.pin_files(folder.file_names()), replace(spec, vision=None, pooling=pooling)
+
+
+def _is_embedder(files: ModelFiles) -> bool:
+    """A cached model that generates must start without the hub, though it lacks modules.json."""
+    if files.snapshot and files.offline:
+        files = replace(files, snapshot=replace(files.snapshot, cache_only=True))
+    return SentenceTransformersFolder(files).has("Pooling")
 
 
 def _check_causal(config: HfConfig) -> None:

@@ -1,7 +1,7 @@
 """Reads the files of a sentence-transformers model, and refuses what is not implemented."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
@@ -61,6 +61,13 @@ class _TransformerConfig(BaseModel):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     processing_kwargs: dict[str, Any] | None = None
+    modality_config: dict[str, dict[str, Any]] | None = None
+
+    @property
+    def message_format(self) -> Literal["flat", "structured"] | None:
+        if (message := (self.modality_config or {}).get("message")) is None:
+            return None
+        return "structured" if message.get("format") == "structured" else "flat"
 
 
 class _PoolingConfig(BaseModel, extra="allow"):
@@ -116,6 +123,7 @@ class SentenceTransformersFolder:
             read(self._modules[1].config_file, model),
             default_prompt=model.default_prompt,
             max_seq_length=transformer.max_seq_length,
+            message_format=transformer.message_format,
         )
 
     def _check_modules(self) -> None:

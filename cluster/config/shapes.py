@@ -64,7 +64,10 @@ class Sizer:
         self.check_division()
         wanted, notices = self.wanted_context(), self.padded_heads()
         decoder = self.spec.decoder
-        if self.settings.max_model_len is None and wanted < decoder.max_context:
+        if (
+            self.settings.max_model_len is None
+            and decoder.sliding_window == wanted < decoder.max_context
+        ):
             notices.append(
                 f"--max-model-len is {wanted:,}, the model's sliding window, not its "
                 f"{decoder.max_context:,}: attention past the window is not implemented."
@@ -125,7 +128,8 @@ class Sizer:
             raise StartError(
                 f"--max-model-len {asked} exceeds the model's {cause}. Use {limit} or less."
             )
-        return asked or limit
+        trained = self.spec.pooling and self.spec.pooling.max_seq_length
+        return asked or min(limit, trained or limit)
 
     def longest_context(self) -> int:
         """The longest context up to the wanted one that fits, or 0."""
@@ -179,7 +183,7 @@ class Sizer:
         page_size = self._page_size(context, seqs, budget)
         shapes = Shapes(
             token_buckets=self._token_buckets(budget),
-            decode_buckets=_up_to(seqs, defaults.decode_buckets),
+            decode_buckets=() if self.spec.pooling else _up_to(seqs, defaults.decode_buckets),
             row_buckets=_up_to(seqs, _doubling(defaults.row_buckets, seqs)),
             max_num_batched_tokens=budget,
             max_num_seqs=seqs,

@@ -9,12 +9,14 @@ from . import limits
 from .client.request_state import RequestState
 from .client.scheduler_client import SchedulerClient
 from .errors import overloaded, unavailable
+from .inputs.pooling import PoolingPromptBuilder
 from .inputs.prompts import Prompt, PromptBuilder
 from .inputs.sequences import SequenceBuilder
 from .offload import ThreadPools
+from .outputs.pooling import PoolingStream
 from .outputs.processor import output_processors
-from .outputs.stream import OutputStream
-from .request import GenerationRequest
+from .outputs.stream import OpenRequest, OutputStream
+from .request import GenerationRequest, PoolingRequest
 from .request_log import RequestRecord
 from .structured.planner import OutputPlanner
 from .tokenizer.vocabulary import Vocabulary
@@ -40,6 +42,9 @@ class Frontend:
         self.pools = ThreadPools()
         self.vocabulary = Vocabulary(engine_config.tokenizer_files.small_files(), vocab_size)
         self.prompts = PromptBuilder(engine_config, self.vocabulary, self.pools)
+        self._pooling_prompts = engine_config.spec.pooling and PoolingPromptBuilder(
+            engine_config, self.vocabulary, self.pools
+        )
         self._sequences = SequenceBuilder(engine_config, self.vocabulary, rank)
         self._planner = OutputPlanner(
             settings.tool_call_parser,
@@ -95,6 +100,33 @@ class Frontend:
         self.client.submit(state)
         return stream
 
+    async def pool(self, request: PoolingRequest, record: RequestRecord) -> PoolingStream:
+        """As `generate`, for a model that embeds or scores."""
+        assert self._pooling_prompts is not None
+        self._admit()
+        try:
+            started = time.monotonic()
+            prompts = await self._pooling_prompts.build(request)
+            record.tokenize_seconds = time.monotonic() - started
+            sequences = await self.pools.run(
+                sum(len(prompt) // 8 + 64 for prompt in prompts),
+                self._sequences.pooling_sequences,
+                *(request, prompts, record.key_digest),
+            )
+        except BaseException:
+            self._release()
+            raise
+        state = RequestState(
+            sequences,
+            grammar="",
+            arrived=record.arrived,
+            recovery_timeout=self.engine_config.settings.recovery_timeout,
+            wants_each_token=False,
+        )
+        stream = PoolingStream(self.client, state, functools.partial(self._on_close, record))
+        self.client.submit(state)
+        return stream
+
     async def drain(self, timeout: float) -> bool:
         """Refuses new requests, and says whether the open ones ended within `timeout` seconds."""
         self.draining = True
@@ -126,7 +158,7 @@ class Frontend:
         if not self.open_requests:
             self._all_closed.set()
 
-    def _on_close(self, record: RequestRecord, stream: OutputStream) -> None:
+    def _on_close(self, record: RequestRecord, stream: OpenRequest) -> None:
         if images := stream.state.sequences[0].images:
             images.release()
         self._release()

@@ -20,6 +20,8 @@ MAX_SEQUENCES = 4096
 MAX_PROMPT_TOKENS = 8_000_000
 # Of prompts and outputs together, top logprobs included.
 MAX_LOGPROBS = 4_000_000
+# Of all inputs of a pooling request. A reranker's query counts once for each document.
+MAX_POOLING_CHARACTERS = 32_000_000
 
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512

@@ -1,8 +1,8 @@
-"""The one internal request. Each protocol translates its own to this, with all shapes checked."""
+"""The internal requests. Each protocol translates its own to these, with all shapes checked."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 # Behind any priority that a client can name.
@@ -161,3 +161,30 @@ class GenerationRequest:
 
     def param(self, name: str) -> str:
         return self.aliases.get(name, name)
+
+
+class TextPair(NamedTuple):
+    """What a reranker reads as one prompt."""
+
+    query: str
+    document: str
+
+
+PoolingInput = str | list[int] | TextPair
+
+
+@dataclass(frozen=True)
+class PoolingRequest:
+    """Inputs to embed or to score, each of which is one sequence."""
+
+    inputs: list[PoolingInput]
+    # Where each is in the client's body, for errors.
+    params: list[str]
+    # For a reranker's template.
+    instruction: str | None = None
+    add_special_tokens: bool = True
+    # -1 keeps as many tokens as the context holds.
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    priority: int = 0
+    cache_salt: str = ""

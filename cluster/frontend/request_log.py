@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .errors import ApiError
-from .outputs.stream import OutputStream
+from .outputs.stream import OpenRequest
 
 logger = logging.getLogger("podserve.requests")
 
@@ -39,7 +39,7 @@ class RequestRecord:
         else:
             self._write({"status": 500 if isinstance(error, Exception) else _CLIENT_LEFT})
 
-    def log_finished(self, stream: OutputStream) -> None:
+    def log_finished(self, stream: OpenRequest) -> None:
         """Of several sequences, times are the longest and counts are the sum."""
         if not logger.isEnabledFor(logging.INFO):
             return

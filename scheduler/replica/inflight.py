@@ -27,6 +27,8 @@ class InflightStep:
         self.chunks: list[RunningSequence] = []
         self.prefilled: list[RunningSequence] = []
         self.finishing: list[RunningSequence] = []
+        # The sequence of each pooled row.
+        self.pooled: list[RunningSequence] = []
         self.freed_pixel_tiles = 0
 
         # Block tables of removed sequences, which this step is the last that may use.
@@ -72,6 +74,9 @@ class InflightSteps:
             if len(result.tokens) != len(step.slots):
                 count, rows = len(result.tokens), len(step.slots)
                 raise ReplicaFault(f"step {step.number} gave {count} tokens for {rows} rows")
+            if len(result.pooled) != len(step.pooled):
+                count, rows = len(result.pooled), len(step.pooled)
+                raise ReplicaFault(f"step {step.number} pooled {count} of {rows} sequences")
             step.result = result
         # Each worker answers in order, so only the oldest step can be complete.
         return self.steps.popleft() if step.num_results == self._num_workers else None

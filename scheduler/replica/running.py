@@ -26,8 +26,8 @@ class RunningSequence:
         self.prefill_length = sequence.prefill_length()
         # Tokens of the prefill that no step has been given yet.
         self.num_prefill_left = self.prefill_length - num_cached
-        # Whether its last chunk gives a token. It does not if only prompt logprobs are wanted.
-        self.samples = self.prefill_length == len(sequence.tokens)
+        # Whether its last chunk gives a token. It does not for pooling, or prompt logprobs alone.
+        self.samples = self.prefill_length == len(sequence.tokens) and not sequence.pools
         # The number of the step that carried its Admission, or 0 while none has.
         self.admission_step = 0
         self.batch: DecodeBatch | None = None

@@ -4,7 +4,7 @@ from array import array
 from hashlib import sha256, shake_128
 
 from ...protos.sampling_pb2 import Sampling
-from ...protos.scheduler_pb2 import Request
+from ...protos.scheduler_pb2 import MEAN, Request
 from ...protos.shapes_pb2 import Shapes
 from .group import SequenceGroup
 from .metrics import SequenceMetrics
@@ -38,6 +38,8 @@ class Sequence:
         self.arrival = arrival
         self.priority = group.priority
         self.stop_tokens = frozenset(sampling.stop_tokens[:])
+        # Whether it ends with an embedding or a score, and samples nothing.
+        self.pools = bool(request.pooling)
         self._shapes = shapes
 
         # Each image's digest, and where its tiles start.
@@ -115,21 +117,25 @@ class Sequence:
 
     def is_complete(self) -> bool:
         """Whether it was submitted with all the tokens and prompt logprobs that it asks for."""
+        if self.pools:
+            return False
         length = len(self._tokens)
         return length >= self.max_length and (
             self.prompt_logprobs_start == self.prompt_length or length > self.prompt_length
         )
 
     def prefill_length(self) -> int:
-        """Of a waiting sequence. With `max_tokens` 0 it has no use for the last token's logits."""
+        """Of a waiting sequence. Prompt logprobs alone have no use for the last token's logits."""
         length = len(self._tokens)
-        return length if length < self.max_length else self.max_length - 1
+        return length if length < self.max_length or self.pools else self.max_length - 1
 
     def reusable_tokens(self) -> int:
         """How many tokens of a waiting sequence may come from the prefix cache.
 
         The row before a position gives that position's logits, and so must be computed.
         """
+        if self.request.pooling == MEAN:
+            return 0
         if self.prompt_logprobs_start < self.prompt_length:
             return self.prompt_logprobs_start - 1
         return len(self._tokens) - 1

@@ -11,9 +11,9 @@ def validation_error(sequence: Sequence, shapes: Shapes) -> str | None:
     length = max(sequence.max_length, len(sequence.tokens))
     if length > shapes.max_model_len:
         return f"prompt and output take {length} tokens; --max-model-len is {shapes.max_model_len}"
-    # The last token is never fed back, so it takes no room.
+    # The last output token is never fed back, so it takes no room.
     pool = (shapes.num_pages - 1) * shapes.page_size
-    if length - 1 > pool:
+    if length - (not sequence.pools) > pool:
         return f"prompt and output take {length} tokens; the KV cache holds {pool}"
     return _image_error(sequence, shapes) if sequence.images else None
 

@@ -118,7 +118,9 @@ class StepBuilder:
             ids = ToIngress(ids=[sequence.id]).SerializeToString()
             inflight.spans.append((sequence.ingress_id, 1, ids))
             inflight.slots.append(running.slot)
-        if running.prefill_length + 1 >= sequence.max_length:
+        if sequence.pools:
+            inflight.pooled.append(running)
+        elif running.prefill_length + 1 >= sequence.max_length:
             inflight.finishing.append(running)
         else:
             replica.micro_batches.on_prefill_scheduled(running)

@@ -1,4 +1,4 @@
-"""Applying a step's result: tokens and logprobs go to their ingresses, and sequences finish."""
+"""Applying a step's result: its outputs go to their ingresses, and sequences finish."""
 
 from collections.abc import Iterable
 
@@ -38,6 +38,8 @@ class ResultProcessor:
         for running in step.finishing:
             if not running.removed:
                 self._finish(replica, running, Finish.LENGTH, now)
+        if step.pooled:
+            self._send_pooled(replica, step, result, now)
 
         for free in step.deferred_frees:
             replica.block_pool.free(*free)
@@ -91,6 +93,15 @@ class ResultProcessor:
             sequence = running.sequence
             if not running.removed and (count := sequence.metrics.cached_tokens):
                 self._ingresses.outbox[sequence.ingress_id].cached_tokens[sequence.id] = count
+
+    def _send_pooled(
+        self, replica: ReplicaState, step: InflightStep, result: StepResult, now: float
+    ) -> None:
+        """The output is a part of the Finish, so a sequence that lacks it is simply run again."""
+        for running, output in zip(step.pooled, result.pooled, strict=True):
+            if not running.removed:
+                self._finish(replica, running, Finish.STOP, now)
+                self._ingresses.outbox[running.sequence.ingress_id].finishes[-1].pooled = output
 
     def _record_metrics(self, step: InflightStep, now: float) -> None:
         stats = self._stats

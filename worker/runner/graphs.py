@@ -19,6 +19,7 @@ from ..sampling.logprobs import compute_logprobs
 from ..weights.loader import reshard_graph, resharded_specs
 from . import self_check
 from .image_encoder import encoder_graph
+from .pooler import pool_graph, pooler_state
 
 _Outputs = tuple[torch.Tensor, ...]
 
@@ -67,7 +68,9 @@ class Graphs:
         if config.is_first_stage:
             table += [("embed", size) for size in token_buckets]
             table += [("encode", size) for size in shapes.tile_buckets]
-        if config.is_last_stage:
+        if config.is_last_stage and config.spec.pooling:
+            table += [("pool", size) for size in token_buckets]
+        elif config.is_last_stage:
             table += [("rows", size) for size in token_buckets]
             table += [(name, size) for name in _ROW_GRAPHS for size in shapes.row_buckets]
             table += [("penalties_start", 1), ("bias_start", 1)]
@@ -88,7 +91,9 @@ class Graphs:
         # Padded rows use one more slot, past the real ones.
         slots = shapes.max_num_seqs + 1
         state["last_samples"] = StateSpec((slots,), "int32", indexed_by="slot")
-        if config.is_last_stage:
+        if config.is_last_stage and config.spec.pooling:
+            state |= pooler_state(config)
+        elif config.is_last_stage:
             shape = (slots, self._spec.vocab_size)
             state["history"] = StateSpec(shape, "int32", indexed_by="slot")
             state["biases"] = StateSpec(shape, "float32", indexed_by="slot")
@@ -127,6 +132,9 @@ class Graphs:
 
     def _encode(self, tiles: int) -> Graph:
         return encoder_graph(self._config, tiles, self._state("image_cache"))
+
+    def _pool(self, tokens: int) -> Graph:
+        return pool_graph(self._config, tokens)
 
     def _reshard(self, number: int) -> Graph:
         return reshard_graph(self._config, number)

@@ -13,6 +13,7 @@ from .buffers import HostBuffers, InputBuffers, ScheduledSequences
 from .image_encoder import TileBuffers
 from .input_batch import InputBatch
 from .pixels import PixelStore
+from .pooler import PoolerBuffers
 from .programs import Programs, ReportProgress
 from .results import PendingStep
 from .sampler import Sampler
@@ -28,14 +29,20 @@ class ModelRunner:
         self.input_buffers = InputBuffers(config, buffers)
         vision = config.spec.vision if config.is_first_stage else None
         self.tile_buffers = vision and TileBuffers(vision, config.shapes.tile_buckets[-1], buffers)
-        self.sampler = Sampler(config, self.programs, self.input_batch, buffers)
+        # The last stage has one of these two, and the other stages neither.
+        self.sampler: Sampler | None = None
+        self.pooler_buffers: PoolerBuffers | None = None
+        if config.is_last_stage and config.spec.pooling:
+            self.pooler_buffers = PoolerBuffers(config, self.input_batch, buffers)
+        elif config.is_last_stage:
+            self.sampler = Sampler(config, self.programs, self.input_batch, buffers)
         # Called from any thread, with a step's number and the slot that it admitted.
         self.on_grammar_ready: Callable[[int, int], None] = lambda step, slot: None
         self._config = config
         self._pixels = pixels
 
     def load(self, progress: ReportProgress) -> None:
-        if self._config.is_last_stage:
+        if self.sampler:
             self.sampler.grammars.prepare()
         self.programs.load(progress)
 
@@ -54,13 +61,14 @@ class ModelRunner:
     def _update_batch(self, step: Step) -> None:
         if step.reset:
             self._pixels.drop_stale()
-        for slot in self.input_batch.released_by(step):
-            self.sampler.release(slot)
+        if self.sampler:
+            for slot in self.input_batch.released_by(step):
+                self.sampler.release(slot)
         self.input_batch.apply(step)
         grammar_ready = partial(self.on_grammar_ready, step.number)
         for admission in step.admissions:
             slot = admission.slot
-            if self._config.is_last_stage:
+            if self.sampler:
                 self.sampler.admit(slot, grammar_ready)
             elif self.input_batch.columns["has_grammar"][slot]:
                 grammar_ready(slot)
@@ -80,9 +88,14 @@ class ModelRunner:
         inputs = self.input_buffers.prepare_layers(step.token_bucket, seqs, self.input_batch)
         pending.hidden = hidden = self.programs.run_layers(step.token_bucket, hidden, *inputs)
         self.input_batch.advance(seqs.slots, seqs.ends)
-        if self._config.is_last_stage:
+        if self.sampler:
             self.sampler.sample(step, seqs, hidden, pending)
             self.sampler.compute_prompt_logprobs(step, seqs, hidden, pending)
+        elif self.pooler_buffers:
+            finished = np.flatnonzero(seqs.ends >= self.input_batch.columns["admitted"][seqs.slots])
+            inputs = self.pooler_buffers.prepare(step.token_bucket, seqs, finished)
+            (pending.pooled,) = self.programs.run("pool", step.token_bucket, hidden, *inputs)
+            pending.num_rows = len(finished)
 
     def _embed(self, step: Step, seqs: ScheduledSequences) -> jax.Array:
         packed = self.input_buffers.prepare_embed(step, seqs, self.input_batch)

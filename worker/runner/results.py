@@ -45,6 +45,8 @@ class PendingStep:
     logprobs: PendingLogprobs | None = None
     # (slot, first position, logprobs)
     prompt_logprobs: list[tuple[int, int, PendingLogprobs]] = field(default_factory=list)
+    # Its first `num_rows` rows are wanted, as those of `tokens` are.
+    pooled: jax.Array | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _is_read: bool = False
 
@@ -54,7 +56,7 @@ class PendingStep:
             if not self._is_read:
                 self._fill(device)
                 self._is_read = True
-                self.hidden = self.tokens = self.logprobs = None
+                self.hidden = self.tokens = self.logprobs = self.pooled = None
                 self.prompt_logprobs.clear()
         return self.result
 
@@ -65,6 +67,10 @@ class PendingStep:
             result.tokens.extend(tokens.tolist())
             for row in np.flatnonzero(tokens >= self.vocab_size).tolist():
                 result.failures.add(row=row, message="The model's logits are NaN.")
+        if self.pooled is not None:
+            # A step that finishes no sequence is awaited too, or steps would pile up.
+            pooled = device.download(self.pooled)[: self.num_rows]
+            result.pooled.extend(row.tobytes() for row in pooled)
         if self.logprobs is not None:
             result.logprob_rows.extend(self.logprobs.rows.tolist())
             result.logprobs.extend(self.logprobs.read(device))

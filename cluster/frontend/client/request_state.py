@@ -46,6 +46,8 @@ class SequenceState:
         request, output = self.request, self.output
         if self.cancel is not None:
             return self.cancel
+        if request.pooling:
+            return None
         if output and output[-1] in request.sampling.stop_tokens:
             return Finish.STOP
         if len(output) >= request.max_tokens and self.has_prompt_logprobs():

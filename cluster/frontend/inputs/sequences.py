@@ -6,11 +6,11 @@ import random
 from typing import TYPE_CHECKING, Any
 
 from ....protos.sampling_pb2 import Sampling
-from ....protos.scheduler_pb2 import Request
+from ....protos.scheduler_pb2 import LAST_TOKEN, MEAN, Request
 from .. import limits
 from ..client.request_state import SequenceState
 from ..errors import ApiError
-from ..request import GenerationRequest, SamplingParams
+from ..request import GenerationRequest, PoolingRequest, SamplingParams
 from ..tokenizer.vocabulary import Vocabulary
 from .lengths import OutputLengths
 from .prompts import Prompt
@@ -31,6 +31,8 @@ class SequenceBuilder:
         self._shapes = engine_config.shapes
         self._eos_tokens = engine_config.eos_tokens
         self._shares_prefixes = engine_config.settings.enable_prefix_caching
+        pooling = engine_config.spec.pooling
+        self._pooling = MEAN if pooling and pooling.pooling_type == "mean" else LAST_TOKEN
         given = engine_config.generation_config
         self._defaults = _NEUTRAL | {k: given[k] for k in _NEUTRAL if given.get(k) is not None}
         self._suppressed = dict.fromkeys(given.get("suppress_tokens") or (), _SUPPRESSED)
@@ -90,10 +92,26 @@ class SequenceBuilder:
                 sequences.append(SequenceState(other, prompt.images))
         return sequences
 
+    def pooling_sequences(
+        self, request: PoolingRequest, prompts: list[list[int]], key_digest: bytes
+    ) -> list[SequenceState]:
+        salt = self._salt(request, key_digest)
+        return [
+            SequenceState(
+                Request(
+                    prompt=prompt,
+                    pooling=self._pooling,
+                    priority=request.priority,
+                    cache_salt=salt if self._shares_prefixes else os.urandom(16),
+                )
+            )
+            for prompt in prompts
+        ]
+
     def _seed(self, params: SamplingParams) -> int:
         return self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
 
-    def _salt(self, request: GenerationRequest, key_digest: bytes) -> bytes:
+    def _salt(self, request: GenerationRequest | PoolingRequest, key_digest: bytes) -> bytes:
         """Each API key has a prefix cache of its own, or `cached_tokens` would confirm a guess."""
         if not request.cache_salt:
             return key_digest

@@ -1,6 +1,7 @@
 """Following a request's sequences to their end, as events."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 
 from ..client.request_state import RequestState
@@ -11,8 +12,39 @@ from ..request import GenerationRequest
 from .processor import OutputProcessor
 
 
-class OutputStream:
+class OpenRequest(ABC):
     """The answer to one request. Whoever opened it must close it, however it ends."""
+
+    is_streamed = False
+
+    def __init__(
+        self,
+        client: SchedulerClient,
+        state: RequestState,
+        on_close: "Callable[[OpenRequest], None]",
+    ) -> None:
+        self.state = state
+        # Set by `close`: whether the client got all of it.
+        self.was_delivered = False
+        self._client = client
+        self._on_close = on_close
+
+    def close(self, was_delivered: bool) -> None:
+        """Cancels whatever still runs."""
+        self.was_delivered = was_delivered
+        for sequence in self.state.sequences:
+            self._client.cancel(sequence)
+        self._on_close(self)
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    @abstractmethod
+    def finish_reasons(self) -> list[str]: ...
+
+
+class OutputStream(OpenRequest):
+    """The answer to a request that generates."""
 
     def __init__(
         self,
@@ -20,18 +52,14 @@ class OutputStream:
         state: RequestState,
         processors: list[OutputProcessor],
         request: GenerationRequest,
-        on_close: "Callable[[OutputStream], None]",
+        on_close: Callable[[OpenRequest], None],
     ) -> None:
-        self.state = state
+        super().__init__(client, state, on_close)
         self.is_streamed = request.stream
-        self._client = client
         self._processors = {processor.sequence: processor for processor in processors}
-        self._on_close = on_close
         self._n = request.sampling.n
         self.prompt_tokens = sum(len(s.request.prompt) for s in state.sequences[:: self._n])
         self.completion_tokens = 0
-        # Set by `close`: whether the client got all of it.
-        self.was_delivered = False
 
     async def events(self) -> AsyncGenerator[list[Event], None]:
         """All that has piled up, each time. Raises ApiError, after the events before the error.
@@ -59,13 +87,6 @@ class OutputStream:
                 yield events
             if error:
                 raise error
-
-    def close(self, was_delivered: bool) -> None:
-        """Cancels whatever still runs."""
-        self.was_delivered = was_delivered
-        for sequence in self.state.sequences:
-            self._client.cancel(sequence)
-        self._on_close(self)
 
     def usage(self) -> Usage:
         reasoning = sum(each.reasoning_tokens for each in self._processors.values())

@@ -57,7 +57,7 @@ class Vocabulary:
         self.bytes_of = functools.cache(self._bytes_of)
         self.spelling = functools.cache(self._spelling)
 
-    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+    def encode(self, text: str | tuple[str, str], add_special_tokens: bool) -> Encoding:
         # Unlike `encode`, the batch form lets other threads run.
         return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 

@@ -119,13 +119,23 @@ def _ready_message(engine_config: EngineConfig, settings: Settings, seconds: flo
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{join_address(host, settings.port)}"
     name = engine_config.served_names[0]
-    body = {"model": name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    route, body = _example_request(engine_config)
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if settings.api_keys else ""
     return (
         f"Ready after {seconds:.0f} s. Serving {name} at {url}\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}\n"
+        f"  curl {url}{route} -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps({'model': name, **body}))}\n"
     )
+
+
+def _example_request(engine_config: EngineConfig) -> tuple[str, dict[str, object]]:
+    question, pooling = "Why is the sky blue?", engine_config.spec.pooling
+    if pooling is None:
+        messages = [{"role": "user", "content": question}]
+        return "/v1/chat/completions", {"messages": messages, "max_tokens": 64}
+    if pooling.task == "embed":
+        return "/v1/embeddings", {"input": question}
+    return "/v1/rerank", {"query": question, "documents": ["Air scatters light.", "Cats purr."]}
 
 
 def _claim_cluster(settings: Settings, stack: ExitStack) -> Settings:

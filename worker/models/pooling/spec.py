@@ -14,7 +14,9 @@ class PoolingSpec:
     # the last of these tokens, less that of the first if there are two.
     classifier_tokens: tuple[int, ...] = ()
 
-    # These three are a sentence-transformers model's own defaults.
+    # These are a sentence-transformers model's own defaults.
     default_prompt: str = ""
     dimensions: int | None = None
     max_seq_length: int | None = None
+    # If its inputs go through the chat template: whether a message holds a string or parts.
+    message_format: Literal["flat", "structured"] | None = None

@@ -259,7 +259,7 @@ async def test_a_direct_call_takes_a_priority_and_can_be_cancelled(ingress):
 @pytest.mark.parametrize(
     ("url", "body", "param"),
     [
-        ("/v1/embeddings", ASK, "url"),
+        ("/v1/moderations", ASK, "url"),
         ("/v1/completions", {**ASK, "stream": True}, "stream"),
         ("/v1/completions", {**ASK, "stop": {"a set"}}, "stop"),
     ],

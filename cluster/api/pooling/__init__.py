@@ -1,0 +1,1 @@
+"""OpenAI's route for embeddings, and vLLM's for reranking and scoring."""
