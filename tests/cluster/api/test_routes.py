@@ -45,7 +45,7 @@ def test_the_state_routes_answer(llama):
 def test_a_wrong_route_or_method_has_the_error_shape(llama):
     missing, wrong = llama.get("/v1/moderations"), llama.get("/v1/completions")
     assert (missing.status_code, wrong.status_code, wrong.headers["allow"]) == (404, 405, "POST")
-    assert "/v1/embeddings" in missing.json()["error"]["message"]
+    assert "/v1/moderations" in missing.json()["error"]["message"]
     assert "GET" in wrong.json()["error"]["message"]
 
 

@@ -50,10 +50,10 @@ def exit_code(*words):
     return end.value.code
 
 
-def test_a_plan_fetches_the_config_alone_and_saves_no_program(full_plan):
+def test_a_plan_fetches_no_weights_and_saves_no_program(full_plan):
     report, asked, cache = full_plan
     assert not cache.exists()
-    assert asked == {"config.json"}
+    assert asked == {"config.json", "modules.json"}
     assert report["fits"]
     assert (report["replicas_per_slice"], report["slices"]) == (2, 1)
     assert report["hbm_bytes"] > report["weight_bytes"] + report["scratch_bytes"] > 0
