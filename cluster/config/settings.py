@@ -249,7 +249,8 @@ class Settings(BaseModel):
         {}, _CHAT, 'Template variables, such as {"enable_thinking": false}. Those of a request win.'
     )
     tool_call_parser: Annotated[
-        Literal["hermes", "llama3_json"] | None, spelled(qwen25="hermes", qwen="hermes")
+        Literal["hermes", "llama3_json", "qwen3_coder"] | None,
+        spelled(qwen25="hermes", qwen="hermes", qwen3_xml="qwen3_coder"),
     ] = _flag(None, _CHAT, "The form in which the model writes tool calls.")
     enable_auto_tool_choice: bool = _flag(
         False, _CHAT, "Let the model choose tools. --tool-call-parser is needed, and is enough."
@@ -398,7 +399,7 @@ def _conflicts(settings: Settings, spellings: Mapping[str, str]) -> Iterator[str
     if settings.enable_auto_tool_choice and "tool_call_parser" not in spellings:
         yield (
             "--enable-auto-tool-choice needs --tool-call-parser: hermes for Qwen and Hermes "
-            "models, llama3_json for Llama 3."
+            "models, qwen3_coder for Qwen3-Coder, llama3_json for Llama 3."
         )
     is_data_parallel = spellings.get("replicas") == "data_parallel_size" and settings.replicas != 1
     if is_data_parallel and settings.enable_expert_parallel:

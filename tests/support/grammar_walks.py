@@ -52,15 +52,22 @@ class Walker:
             self.grammars.advance(0, token)
         return True
 
-    def sample(self, grammar, seed):
+    def sample(self, grammar, seed, phrases=()):
         """A random text of the grammar. It leans to what closes things, so that it ends."""
         rng = random.Random(seed)
         closing = {*self.encode('"]},;\n'), EOS, *self.added_tokens.values()}
         self.admit(grammar)
-        output = []
+        output, wanted = [], []
         while len(output) < 5000:
             allowed = self.allowed()
             token = rng.choices(allowed, [30 if t in closing else 1 for t in allowed])[0]
+            # Free text in XML tags ends only with a whole tag, which chance would never spell.
+            if phrases and not wanted and rng.random() < 0.2:
+                wanted = self.encode(rng.choice(phrases))
+            if wanted and wanted[0] in allowed:
+                token = wanted.pop(0)
+            else:
+                wanted = []
             if token == EOS:
                 return self.tokenizer.decode(output)
             self.grammars.advance(0, token)

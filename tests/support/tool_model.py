@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from tests.support.models import tiny_model
+from tests.support.xml_calls import XML_CALL
 
 PARSERS = {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
 REASONING, PREFACE = "I need the weather.", "Let me look."
@@ -32,10 +33,14 @@ TEMPLATE = """\
 {% set last = messages | rejectattr("role", "eq", "system") | map(attribute="role") | list %}\
 {% if enable_thinking is false %}<think></think>{% endif %}\
 {{ "\\t" if last[-1:] == ["tool"] else "\\f" if enable_thinking is false else "\\r" }}{% endif %}"""
+_JSON_CALL = "{{ call.function | tojson }}"
 
 
-def _successors(name: str, parameter: str, values: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+def _successors(name, parameter, values, is_xml) -> dict[str, tuple[str, ...]]:
     head, tail = f'{{"name": "{name}", "arguments": {{"{parameter}": "', '"}}\n'
+    if is_xml:
+        head = f"<function={name}>\n<parameter={parameter}>\n"
+        tail = "\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>\n"
     chains = [
         ["\r", "<think>", "I need", " the weather.", "</think>", "\n\n", "Let me", " look."],
         ["\f", "Let me"],
@@ -51,12 +56,12 @@ def _successors(name: str, parameter: str, values: tuple[str, ...]) -> dict[str,
 
 
 @cache
-def tool_model(name="get_weather", parameter="city", values=CITIES) -> Path:
+def tool_model(name="get_weather", parameter="city", values=CITIES, is_xml=False) -> Path:
     import torch
     from tokenizers import Tokenizer, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    successors, base = _successors(name, parameter, values), tiny_model()
+    successors, base = _successors(name, parameter, values, is_xml), tiny_model()
     tokenizer = AutoTokenizer.from_pretrained(base)
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     vocabulary = spec["model"]["vocab"]
@@ -69,7 +74,7 @@ def tool_model(name="get_weather", parameter="city", values=CITIES) -> Path:
     spec["model"]["merges"].append([spelled["\n"]] * 2)
     tokenizer.backend_tokenizer.model = Tokenizer.from_str(json.dumps(spec)).model
     tokenizer.add_tokens(TAGS)
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = TEMPLATE.replace(_JSON_CALL, XML_CALL) if is_xml else TEMPLATE
 
     config = AutoConfig.from_pretrained(
         base, vocab_size=len(vocabulary), num_hidden_layers=1, max_position_embeddings=65536

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -176,8 +176,17 @@ class ChatTemplate:
             with contextlib.suppress(ApiError):
                 text = self._apply(messages, [_SAMPLE_TOOL], chat_template=source)
                 if repr(_SAMPLE_ARGUMENTS) not in text:
-                    return format
+                    return replace(format, needs_mapping=not self._takes_text(format, source))
         return MessageFormat(has_developer_role)
+
+    def _takes_text(self, format: MessageFormat, source: str) -> bool:
+        """Whether the template takes a call whose arguments were cut off."""
+        question, _, result = _SAMPLE_CALL
+        call = Message("assistant", tool_calls=(ToolCall(_SAMPLE_ID, "f", '{"city": "Os'),))
+        messages = [plain_message(message, format) for message in (question, call, result)]
+        with contextlib.suppress(ApiError):
+            return bool(self._apply(messages, [_SAMPLE_TOOL], chat_template=source))
+        return False
 
     def _try_result_images(self, source: str) -> bool:
         """Whether the template leaves out the images of a tool's message."""

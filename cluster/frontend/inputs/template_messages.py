@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ApiError
+from ..parsers.xml_values import as_mapping
 from ..request import Image, Message, ToolCall
 
 PlainMessage = dict[str, Any]
@@ -23,6 +24,8 @@ class MessageFormat:
     # Otherwise a call's arguments are a mapping.
     string_arguments: bool = False
     short_call_ids: bool = False
+    # Whether it fails on arguments that are no mapping, as those of a cut-off call are.
+    needs_mapping: bool = False
 
 
 def plain_message(message: Message, format: MessageFormat) -> PlainMessage:
@@ -74,6 +77,7 @@ def _call(call: ToolCall, format: MessageFormat) -> dict[str, Any]:
     arguments = call.arguments or "{}"
     if not format.string_arguments:
         arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
+        arguments = as_mapping(arguments) if format.needs_mapping else arguments
     elif not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     plain = {"type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -27,5 +27,5 @@ class MessageParser:
             if reasoning:
                 deltas.append(ReasoningDelta(reasoning))
         if self._tools:
-            return deltas + self._tools.feed(text, ending is not None)
+            return deltas + self._tools.feed(text, ending)
         return [*deltas, TextDelta(text)] if text else deltas

@@ -11,6 +11,7 @@ CLOSER = "</think>"
 # What the model writes between the closer and its answer.
 GAP = "\n\n"
 _ASSISTANT_TURN = "<|im_start|>assistant"
+_CALL_START = r"\s*(\{|<function=)"
 
 
 class ReasoningState(Enum):
@@ -82,7 +83,7 @@ class ReasoningParser:
         if opener := self._call_opener:
             if ending is None:
                 reasoning = split_at(reasoning, opener, False)[0]
-            elif ending == "stop" and (call := re.search(rf"{re.escape(opener)}\s*\{{", text)):
+            elif ending == "stop" and (call := re.search(re.escape(opener) + _CALL_START, text)):
                 return text[: call.start()].rstrip(), text[call.start() :]
         self._held = text[len(reasoning) :]
         return reasoning, ""

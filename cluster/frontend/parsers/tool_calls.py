@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..events import Delta, TextDelta, ToolCallDelta, ToolCallStart
+from ..events import Delta, FinishReason, TextDelta, ToolCallDelta, ToolCallStart
 from ..request import ToolChoice
 from .call_scanner import CallScanner
 from .tags import split_at
+from .xml_scanner import CALL_CLOSER, FUNCTION_OPENER, XmlCallScanner, write_function
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,27 @@ class CallFormat:
     """How a family of models writes its calls."""
 
     opener: str
+    # In a call that is a JSON object. A call without it is in Qwen3-Coder's XML tags.
     arguments_key: str
     # With a closer each call stands between the two tags. Without, the calls are separated by
     # semicolons, and the opener is optional at the start of the reply.
     closer: str = ""
 
+    @property
+    def is_xml(self) -> bool:
+        return not self.arguments_key
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The tags at which a call may start within content. Qwen3-Coder may skip the first."""
+        return (self.opener, FUNCTION_OPENER) if self.is_xml else (self.opener,)
+
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
         """The text of calls, each given as its name and its arguments."""
         texts = (
-            json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
+            write_function(name, arguments)
+            if self.is_xml
+            else json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
             for name, arguments in calls
         )
         if not self.closer:
@@ -35,7 +48,8 @@ class CallFormat:
 
 HERMES = CallFormat("<tool_call>", "arguments", closer="</tool_call>")
 LLAMA3 = CallFormat("<|python_tag|>", "parameters")
-CALL_FORMATS = {"hermes": HERMES, "llama3_json": LLAMA3}
+QWEN3_CODER = CallFormat("<tool_call>", "", closer=CALL_CLOSER)
+CALL_FORMATS = {"hermes": HERMES, "llama3_json": LLAMA3, "qwen3_coder": QWEN3_CODER}
 
 
 def new_call_id() -> str:
@@ -61,15 +75,22 @@ class ToolParser:
         self._num_calls = 0
         # Whether content stands before the last call, and none after it yet.
         self._has_content = self._needs_separator = False
-        self._scanner = CallScanner()
+        self._scanner: CallScanner | XmlCallScanner = CallScanner()
+        # Whether the call has no tags of its own, and so may be something else.
+        self._is_bare = False
         # The text of a call that has no name so far.
         self._unnamed = ""
         self._is_named = False
 
-    def feed(self, text: str, final: bool) -> list[Delta]:
+    def feed(self, text: str, ending: FinishReason | None) -> list[Delta]:
+        """`ending` comes with the last text."""
         self._text += text
-        while self._state(final):
+        while self._state(ending is not None):
             pass
+        is_open = self._state == self._in_call and self._is_named
+        if ending == "stop" and is_open and isinstance(self._scanner, XmlCallScanner):
+            self._scanner.finish()
+            self._pass_arguments()
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -106,54 +127,60 @@ class ToolParser:
             self._add_content(self._text)
             self._text = ""
             return False
-        content, self._text, found = split_at(self._text, self._call_format.opener, final)
+        splits = (split_at(self._text, tag, final) for tag in self._call_format.openers)
+        content, self._text, found = min(splits, key=lambda split: len(split[0]))
         self._add_content(content)
-        return found and self._open_call(self._text.partition(self._call_format.opener)[2])
+        return found and self._open_call(self._text.lstrip().removeprefix(self._call_format.opener))
 
     def _open_call(self, rest: str) -> bool:
         self._unnamed = self._text.removesuffix(rest)
         if not self._call_format.closer:
             # A special token, which is never content.
             self._unnamed = self._unnamed.replace(self._call_format.opener, "")
-        self._text, self._scanner, self._is_named = rest, CallScanner(), False
+        self._is_bare = self._call_format.opener not in self._unnamed
+        self._scanner = XmlCallScanner(self._choice) if self._call_format.is_xml else CallScanner()
+        self._text, self._is_named = rest, False
         self._state = self._in_call
         return True
 
     def _in_call(self, final: bool) -> bool:
         scanner = self._scanner
         if not self._is_named and not self._find_name():
-            if not (final or scanner.ended or self._is_other_json()):
+            if not (final or scanner.ended or self._is_other_text()):
                 return False
             self._add_content(self._unnamed)
             self._state = self._in_prose
             return True
         if not scanner.ended:
             self._text = scanner.feed(self._text)
-        if arguments := scanner.take_arguments():
-            self._add_to_call(ToolCallDelta(self._num_calls - 1, arguments))
+        self._pass_arguments()
         if scanner.ended:
             self._state = self._before_call
         return scanner.ended
+
+    def _pass_arguments(self) -> None:
+        if arguments := self._scanner.take_arguments():
+            self._add_to_call(ToolCallDelta(self._num_calls - 1, arguments))
 
     def _find_name(self) -> bool:
         # By single characters, so that the decision falls at the same one in a stream and a whole.
         scanner, read = self._scanner, 0
         for char in self._text:
             read += not scanner.feed(char)
-            if scanner.name is not None or scanner.ended or self._is_other_json():
+            if scanner.name is not None or scanner.ended or self._is_other_text():
                 break
         self._unnamed += self._text[:read]
         self._text = self._text[read:]
-        if scanner.name is None or self._is_other_json():
+        if scanner.name is None or self._is_other_text():
             return False
         self._add_to_call(ToolCallStart(self._num_calls, new_call_id(), scanner.name))
         self._num_calls += 1
         self._is_named, self._needs_separator = True, self._has_content
         return True
 
-    def _is_other_json(self) -> bool:
-        """Without tags, only its keys and name tell a call from an answer in JSON."""
-        if self._call_format.closer:
+    def _is_other_text(self) -> bool:
+        """Without tags, only its keys and name tell a call from an answer."""
+        if not self._is_bare:
             return False
         name = self._scanner.name
         unknown = name is not None and all(tool.name != name for tool in self._choice.tools)

@@ -1,20 +1,18 @@
 """Writes the llguidance grammar of a whole reply: reasoning, then an answer or tool calls."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
-
-from llguidance import regex_to_lark
 
 from ..parsers import reasoning
 from ..parsers.reasoning import ReasoningState
 from ..parsers.tool_calls import CallFormat
 from ..request import OutputFormat, Tool, ToolChoice
 from .formats import ANY_OBJECT, read_schema, with_options
-from .json_schemas import leniency
+from .json_schemas import embedded, leniency
+from .lark import ANYTHING, literal, text_without
+from .xml_rules import XmlCallRules
 
-_ANYTHING = "(?s:.*)"
 # Keywords through which a schema may admit keys that its `properties` do not list.
 _OPENING = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
@@ -53,7 +51,7 @@ class GrammarBuilder:
         """
         kinds: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         for index, schema in enumerate(self._joined):
-            kinds.setdefault(tuple(leniency(schema)), []).append(_embedded(schema, str(index)))
+            kinds.setdefault(tuple(leniency(schema)), []).append(embedded(schema, str(index)))
         return [
             {
                 "grammars": [
@@ -72,7 +70,10 @@ class GrammarBuilder:
 
     def _tagged_calls(self, choice: ToolChoice, answer: OutputFormat | None) -> str:
         opener, closer = self._tag(self._call_format.opener), self._tag(self._call_format.closer)
-        call = self._part("call", self._calls_schema(choice))
+        if self._call_format.is_xml:
+            call = XmlCallRules(self._rules, self._part).call(choice)
+        else:
+            call = self._part("call", self._calls_schema(choice))
         more = f'("\\n" {opener} opened_call)*' if choice.parallel else ""
         self._rules.append(f'opened_call: "\\n" {call} "\\n" {closer}')
         calls = f"opened_call {more}"
@@ -80,8 +81,9 @@ class GrammarBuilder:
             return f"{opener} {calls}"
         if answer:
             return f"{opener} {calls} | {self._part('answer', answer)}"
-        self._rules.append(f"PROSE: {_text_without(self._call_format.opener)}")
-        return f"{self._text_through('preface', self._call_format.opener)} {calls} | PROSE"
+        openers = self._call_format.openers
+        self._rules.append(f"PROSE: {text_without(*openers)}")
+        return f"{self._text_through('preface', *openers)} {calls} | PROSE"
 
     def _bare_calls(self, choice: ToolChoice, answer: OutputFormat | None) -> str:
         tag = (
@@ -93,7 +95,7 @@ class GrammarBuilder:
         if not choice.is_forced and answer and answer.schema and calls_schema.schema:
             # Both open with a brace, and llguidance cannot be in two parts at once.
             self._joined.append(answer.schema)
-            either = [_embedded(answer.schema, "answer"), *calls_schema.schema["anyOf"]]
+            either = [embedded(answer.schema, "answer"), *calls_schema.schema["anyOf"]]
             options = calls_schema.schema["x-guidance"] | answer.schema["x-guidance"]
             schema = {"anyOf": either, "x-guidance": options}
             return f"{tag} {self._part('answer', OutputFormat(answer.param, schema))}"
@@ -104,8 +106,8 @@ class GrammarBuilder:
         if answer:
             return f"{calls} | {self._part('answer', answer)}"
         # What the parser would take for a call, or for reasoning that a call could follow.
-        not_prose = rf"/(\s|\{{|{_literal(reasoning.OPENER)}){_ANYTHING}/"
-        self._rules.append(f"PROSE: {_text_without(self._call_format.opener)} & ~{not_prose}")
+        not_prose = rf"/(\s|\{{|{literal(reasoning.OPENER)}){ANYTHING}/"
+        self._rules.append(f"PROSE: {text_without(self._call_format.opener)} & ~{not_prose}")
         return f"{calls} | PROSE"
 
     def _calls_schema(self, choice: ToolChoice) -> OutputFormat:
@@ -117,7 +119,7 @@ class GrammarBuilder:
                 arguments = read_schema(_arguments_schema(tool), "tools")
                 self._joined.append(arguments)
             options |= leniency(arguments)
-            properties = {"name": {"const": tool.name}, key: _embedded(arguments, f"tool{index}")}
+            properties = {"name": {"const": tool.name}, key: embedded(arguments, f"tool{index}")}
             calls.append(
                 {
                     "type": "object",
@@ -139,13 +141,14 @@ class GrammarBuilder:
         """To llguidance an added token is no text, and only its id matches it."""
         return f"<[{self._token_ids[text]}]>" if text in self._token_ids else json.dumps(text)
 
-    def _text_through(self, name: str, tag: str) -> str:
-        """A rule for any text up to the first `tag`, and the tag."""
+    def _text_through(self, name: str, tag: str, *banned: str) -> str:
+        """A rule for any text up to the first `tag`, and the tag. The text has none of `banned`."""
         if tag in self._token_ids:
             # The parser reads text, so it would take the tag spelled in other tokens for the tag.
-            self._rules.append(f"{name.upper()}: {_text_without(tag)}")
+            self._rules.append(f"{name.upper()}: {text_without(tag, *banned)}")
             return f"{name.upper()} {self._tag(tag)}"
-        self._rules.append(f"{name}[lazy]: /{_ANYTHING}{_literal(tag)}/")
+        others = f" & {text_without(*banned)}" if banned else ""
+        self._rules.append(f"{name}[lazy]: /{ANYTHING}{literal(tag)}/{others}")
         return name
 
 
@@ -161,17 +164,3 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
     ):
         schema["additionalProperties"] = False
     return schema
-
-
-def _text_without(tag: str) -> str:
-    return f"/{_ANYTHING}/ & ~/{_ANYTHING}{_literal(tag)}{_ANYTHING}/"
-
-
-def _literal(text: str) -> str:
-    return regex_to_lark(re.escape(text))
-
-
-def _embedded(schema: dict[str, Any], name: str) -> dict[str, Any]:
-    """The schema as a document within another, so that its `$ref`s still start from its root."""
-    inner = {key: value for key, value in schema.items() if key not in ("$schema", "x-guidance")}
-    return {"$id": f"podserve:///{name}"} | inner

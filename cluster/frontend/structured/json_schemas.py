@@ -19,6 +19,7 @@ _MAX_EXACT = 2**53 - 1
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties", "propertyNames", "not")
 _SCHEMA_LISTS = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_DOCUMENT_KEYWORDS = ("$schema", "$id", "x-guidance")
 
 _BUILT_IN_FORMATS = frozenset(
     {"date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
@@ -137,10 +138,10 @@ def _require_discriminator(schema: Schema, root: Schema) -> None:
     """
     match schema:
         case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(branches)}:
-            tagged = [_tag_values(_resolved(branch, root), tag) for branch in branches]
+            tagged = [_tag_values(resolved(branch, root), tag) for branch in branches]
             values = [orjson.dumps(value) for each in tagged for value in each]
             if all(tagged) and len(set(values)) == len(values) and "anyOf" not in schema:
-                for branch in (_resolved(branch, root) for branch in branches):
+                for branch in (resolved(branch, root) for branch in branches):
                     if tag not in (required := branch.get("required", [])):
                         branch["required"] = [tag, *required]
                 schema["anyOf"] = schema.pop("oneOf")
@@ -158,11 +159,34 @@ def _tag_values(branch: Any, tag: str) -> list[Any]:
     return []
 
 
-def _resolved(schema: Any, root: Schema) -> Any:
+def resolved(schema: Any, root: Schema) -> Any:
+    """What the schema's `$ref` points to within `root`, or None. Without one, the schema."""
     match schema:
-        case {"$ref": str(reference)} if reference.startswith("#/"):
+        case {"$ref": str(reference)} if _is_pointer(reference):
             target: Any = root
             for step in reference.split("/")[1:]:
                 target = target.get(step) if isinstance(target, dict) else None
             return target
+        case {"$ref": _}:
+            return None
     return schema
+
+
+def extracted(part: Schema, root: Schema) -> Schema:
+    """A part of `root` as a document of its own, in which its `$ref`s still find their targets."""
+    inner = {key: value for key, value in root.items() if key not in _DOCUMENT_KEYWORDS}
+    document = orjson.loads(orjson.dumps({"allOf": [part], "$defs": {"root": inner}}))
+    for each in _subschemas(document):
+        if isinstance(reference := each.get("$ref"), str) and _is_pointer(reference):
+            each["$ref"] = f"#/$defs/root{reference[1:]}"
+    return document
+
+
+def embedded(schema: Schema, name: str) -> Schema:
+    """The schema as a document within another, so that its `$ref`s still start from its root."""
+    inner = {key: value for key, value in schema.items() if key not in ("$schema", "x-guidance")}
+    return {"$id": f"podserve:///{name}"} | inner
+
+
+def _is_pointer(reference: str) -> bool:
+    return reference.partition("/")[0] == "#"

@@ -22,6 +22,7 @@ NOTICED = {
     2: [BACKEND],
     3: [BACKEND],
     4: [],
+    5: [BACKEND, LOG, "--enable-ep-weight-filter", "--trust-remote-code"],
     6: [BACKEND],
     7: ["--prefill-schedule-interval", BACKEND],
 }
@@ -36,7 +37,7 @@ def as_mapping(words):
     return {name: yaml.safe_load(value) if equals else True for name, equals, value in pairs}
 
 
-@pytest.mark.parametrize("number", NOTICED)
+@pytest.mark.parametrize("number", RECIPES)
 def test_a_recipe_reads_the_same_from_all_three_places(run, notices, tmp_path, number):
     recipe = RECIPES[number]
     words = [f"--model={recipe.model}", f"--tokenizer={recipe.model}", *recipe.flags]
@@ -48,7 +49,7 @@ def test_a_recipe_reads_the_same_from_all_three_places(run, notices, tmp_path, n
     assert list(map(flags_in, notices)) == [NOTICED[number]] * (3 if NOTICED[number] else 0)
 
 
-@pytest.mark.parametrize("number", NOTICED)
+@pytest.mark.parametrize("number", RECIPES)
 def test_a_recipes_public_address_is_never_open_without_a_key(number, monkeypatch):
     monkeypatch.setenv("PODSERVE_API_KEY", "")
     monkeypatch.delenv("VLLM_API_KEY", raising=False)

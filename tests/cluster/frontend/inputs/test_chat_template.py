@@ -19,6 +19,7 @@ from podserve.cluster.frontend.tokenizer.vocabulary import Vocabulary
 from podserve.protos.errors import StartError
 from tests.support.models import SMOLLM, tiny_model
 from tests.support.requests import chat_request
+from tests.support.xml_calls import XML_CALL, xml_call
 
 HI = {"role": "user", "content": "Hi"}
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -262,3 +263,17 @@ async def test_the_servers_variables_apply_unless_a_request_sets_them():
 async def test_a_variable_of_the_servers_that_cannot_work_ends_the_start(name, reason):
     with pytest.raises(StartError, match=reason):
         await prompt_of([HI], "{{ enable_thinking }}", defaults={name: False})
+
+
+@pytest.mark.parametrize(
+    "template", [each_call("{% set call = c %}" + XML_CALL), each_message("{{ m.content }}")]
+)
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [('{"a": "é", "b": [1]}', {"a": "é", "b": [1]}), ('{"a": "cu', {"INVALID_JSON": '{"a": "cu'})],
+)
+async def test_an_earlier_call_is_shown_in_xml_tags_even_if_cut_off(template, arguments, shown):
+    call = CALL | {"function": {"name": "f", "arguments": arguments}}
+    history = [HI, {"role": "assistant", "tool_calls": [call]}, HISTORY[2]]
+    text = await text_of(history, template, parser="qwen3_coder")
+    assert xml_call("f", shown).removeprefix("<tool_call>\n").removesuffix("\n</tool_call>") in text

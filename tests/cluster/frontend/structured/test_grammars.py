@@ -18,6 +18,7 @@ from podserve.cluster.frontend.structured.planner import OutputPlanner
 from tests.support.grammar_walks import TAGS, Walker
 from tests.support.requests import chat_request, joined
 from tests.support.scripted_scheduler import until
+from tests.support.xml_calls import xml_call
 
 TREE = {
     "$schema": "http://json-schema.org/draft-07/schema#",
@@ -65,7 +66,7 @@ def walker(request, tmp_path_factory):
     return Walker(tmp_path_factory.mktemp("vocabulary"), request.param)
 
 
-@pytest.fixture(scope="module", params=["hermes", "llama3_json"])
+@pytest.fixture(scope="module", params=["hermes", "llama3_json", "qwen3_coder"])
 def form(request):
     return request.param
 
@@ -81,6 +82,8 @@ def plain():
 
 
 def spell(form, name, arguments):
+    if form == "qwen3_coder":
+        return xml_call(name, arguments)
     key = "arguments" if form == "hermes" else "parameters"
     call = json.dumps({"name": name, key: arguments})
     return f"<tool_call>\n{call}\n</tool_call>" if form == "hermes" else call
@@ -126,7 +129,7 @@ async def test_a_named_tool_is_called_once_after_any_thought(planner, walker, fo
     assert walker.accepts(plan.grammar, call)
     assert walker.accepts(plan.grammar, f"<think>\nHm.\n</think>\n\n{call}")
     assert not walker.accepts(plan.grammar, "<think>\nHm.\n</think>\n\n")
-    assert not walker.accepts(plan.grammar, call + ("\n" if form == "hermes" else "; ") + call)
+    assert not walker.accepts(plan.grammar, call + ("; " if form == "llama3_json" else "\n") + call)
     assert not walker.accepts(plan.grammar, spell(form, "weather", {"city": "a"}))
 
 
