@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from .dispatch import Dispatcher
-from .inputs.input_file import InputFile, PendingRequest
+from .error_rate import error_rate_failure
+from .inputs.batch_input import BatchInput, PendingRequest
 from .inputs.requests import BadEntry, BatchRequest
 from .outputs.fingerprint import Fingerprint
 from .outputs.output_file import OutputFile
@@ -24,12 +25,14 @@ _MAX_UNWRITTEN_BYTES = 2**24
 class BatchLoop:
     def __init__(
         self,
-        source: InputFile,
+        source: BatchInput,
         fingerprint: Fingerprint,
         output: OutputFile,
         dispatcher: Dispatcher,
         retries: StoreRetries,
+        embeds: bool = False,
     ) -> None:
+        self._embeds = embeds
         self._source = source
         self._fingerprint = fingerprint
         self._counts = output.resume.counts
@@ -38,6 +41,9 @@ class BatchLoop:
         self._retries = retries
         self._items: Iterator[PendingRequest] | None = None
         self._last_taken = 0
+        self._open = 0
+        # Why the loop stopped itself, if it did.
+        self.failure: str | None = None
         self._unwritten = bytearray()
         self._written = asyncio.Event()
         self._stopped = asyncio.Event()
@@ -75,10 +81,12 @@ class BatchLoop:
                     await self._wait_for_store()
                     if isinstance(request, BadEntry):
                         row_id = RowId(self._source.key(position), "", position)
-                        self._finish(position, invalid_entry_row(row_id, request))
+                        place = self._source.place(position)
+                        self._finish(position, invalid_entry_row(row_id, request, place))
                     else:
                         answer = partial(self._answer, position, request)
                         await self._dispatcher.start(group, answer, chars)
+                        self._open += 1
 
     def _take_some(self) -> list[PendingRequest]:
         """After a failed read it opens the input again, and goes on where the last call ended."""
@@ -97,14 +105,23 @@ class BatchLoop:
         return position <= self._last_taken or self._counts.is_done(position)
 
     async def _answer(self, position: int, request: BatchRequest) -> None:
+        if self._embeds and request.is_bare_prompt:
+            request = request.as_embedding()
         row_id = RowId(self._source.key(position), "", position)
         status, body = await self._dispatcher.answer(request.url, request.body, row_id.request_id)
         row_id = row_id._replace(fingerprint=self._fingerprint.for_answer(request, status, body))
-        self._finish(position, answered_row(row_id, request, status, body))
+        place = self._source.place(position)
+        self._open -= 1
+        self._finish(position, answered_row(row_id, request, place, status, body))
 
     def _finish(self, position: int, row: Row) -> None:
         self._unwritten += encode_row(row)
         self._counts.record(position, row)
+        if row["error"] and not self.failure:
+            limit = self._source.options.max_error_rate
+            self.failure = error_rate_failure(self._counts, limit, self._open)
+            if self.failure:
+                self._stopped.set()
 
     async def _wait_for_store(self) -> None:
         while len(self._unwritten) > _MAX_UNWRITTEN_BYTES:

@@ -84,11 +84,14 @@ def print_status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def summarize(counts: RowCounts, output: str, pace: str | None) -> str:
+def summarize(counts: RowCounts, output: str, pace: str | None, has_failed: bool) -> str:
     """Of the whole output, earlier runs included."""
     failed = counts.errors.total()
+    rows = f"{counts.rows:,} rows in"
+    if not counts.is_complete:
+        rows = f"{counts.rows:,} of {counts.size:,} rows are stored for"
     lines = [
-        f"Batch {'failed' if failure(counts) else 'complete'}: {counts.rows:,} rows in {output}",
+        f"Batch {'failed' if has_failed else 'complete'}: {rows} {output}",
         f"  succeeded  {counts.succeeded:,}",
         f"  failed     {failed:,}",
     ]
@@ -98,7 +101,8 @@ def summarize(counts: RowCounts, output: str, pace: str | None) -> str:
         lines.append(f"  cut off    {counts.cut_off:,} of the answers ended with length")
     tokens = f"{counts.prompt_tokens:,} prompt, {counts.completion_tokens:,} completion"
     lines.append(f"  tokens     {tokens}")
-    lines.append(f"  this run   {pace or 'found nothing left to do'}")
+    idle = "found nothing left to do" if counts.is_complete else "sent nothing"
+    lines.append(f"  this run   {pace or idle}")
     return "\n".join(lines)
 
 

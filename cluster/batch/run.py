@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -12,8 +13,11 @@ from ..config.settings import Settings, flag_name
 from ..runtime.launcher.engine import Engine, attach_engine, start_engine
 from ..runtime.launcher.interrupts import raise_if_interrupted
 from .dispatch import open_dispatcher
-from .inputs.input_file import InputFile
+from .error_rate import error_rate_failure
+from .inputs.batch_input import BatchInput
+from .inputs.files import find_files
 from .job import BatchLoop
+from .options import BatchOptions
 from .outputs.fingerprint import Fingerprint
 from .outputs.output_file import OutputFile, open_output
 from .outputs.resume import ResumeScan
@@ -23,6 +27,7 @@ from .retries import StoreRetries
 from .stores import BatchError, Location
 
 _RAY_WORKING_FOLDERS = "/runtime_resources/working_dir_files/"
+_UNWRITTEN_FORMATS = (".csv", ".tsv", ".xlsx")
 
 
 class _NothingLeft(Exception):
@@ -34,20 +39,29 @@ class BatchRun:
     _output: OutputFile
     _fingerprint: Fingerprint
 
-    def __init__(self, input_name: str, output_name: str, overwrite: bool) -> None:
-        origin, self._target = Location.parse(input_name), Location.parse(output_name)
-        if origin.is_same_file(self._target):
-            raise BatchError(f"The output {output_name} is the input. Name another file.")
+    def __init__(
+        self, input_names: Sequence[str], output_name: str, options: BatchOptions, overwrite: bool
+    ) -> None:
+        self._target = Location.parse(output_name)
+        if output_name.lower().endswith(_UNWRITTEN_FORMATS):
+            raise BatchError(
+                f"The output {self._target.name} is named as a spreadsheet, which a batch does not "
+                "write. End its name in .parquet for a table, or in .jsonl."
+            )
         if self._target.is_local and _RAY_WORKING_FOLDERS in os.path.realpath(self._target.path):
             raise BatchError(
                 f"{output_name} is in the job's working folder, which Ray may delete after it. "
                 "Give a URL such as gs://, or an absolute path outside that folder."
             )
-        self._source = InputFile.index(origin)
+        self._source = BatchInput.index(
+            find_files(input_names, self._target, print_status), options
+        )
         self._overwrite = overwrite
         self._retries = StoreRetries()
         self._closing = ExitStack()
         self._pace: str | None = None
+        # Why the batch stopped at --max-error-rate, if it did.
+        self._failure: str | None = None
 
     def complete(self, settings: Settings, attach: bool) -> None:
         """Returns once every entry has a row. Raises BatchError if it stops short or fails."""
@@ -61,39 +75,54 @@ class BatchRun:
                 _note_unused(settings)
                 with start_engine(settings, check=self._resume) as engine:
                     asyncio.run(self._answer_all(engine, background=False))
-        if not self._counts.is_complete:
+        if not self._counts.is_complete and not self._failure:
             raise BatchError(
                 f"Stopped with {self._counts.rows:,} of {self._counts.size:,} rows stored. Run "
                 f"it again{', without --overwrite,' if self._overwrite else ''} to resume."
             )
-        print(summarize(self._counts, self._target.name, self._pace), flush=True)
-        if cause := failure(self._counts):
+        cause = self._failure or self._error_rate_failure() or failure(self._counts)
+        print(summarize(self._counts, self._target.name, self._pace, bool(cause)), flush=True)
+        if cause:
             raise BatchError(cause)
+
+    def _error_rate_failure(self) -> str | None:
+        return error_rate_failure(self._counts, self._source.options.max_error_rate)
 
     def _resume(self, engine_config: EngineConfig) -> None:
         source = self._source
+        if _task(engine_config) == "classify" and source.has_bare_prompts:
+            raise BatchError(
+                "This model is a reranker, and scores each prompt for a query. Give that with "
+                """--request-defaults '{"query": "..."}'."""
+            )
         self._fingerprint = Fingerprint.of(engine_config)
         new_scan = partial(ResumeScan, source, self._fingerprint)
         self._output = open_output(self._target, new_scan, self._retries, self._overwrite)
         self._closing.callback(self._output.close)
         self._counts = self._output.resume.counts
         done = f", of which {self._counts.rows:,} are done already" if self._counts.rows else ""
-        print_status(f"{source.location.name} has {source.size:,} requests{done}.")
+        print_status(f"The input {source.name} has {source.size:,} requests{done}.")
         _note_dropped(self._output.resume)
-        if self._counts.is_complete:
+        self._failure = self._error_rate_failure()
+        if self._counts.is_complete or self._failure:
             raise _NothingLeft
 
     async def _answer_all(self, engine: Engine, background: bool) -> None:
         async with open_dispatcher(engine, background) as dispatcher:
+            embeds = _task(engine.engine_config) == "embed"
             job = BatchLoop(
-                self._source, self._fingerprint, self._output, dispatcher, self._retries
+                self._source, self._fingerprint, self._output, dispatcher, self._retries, embeds
             )
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, job.stop)
             raise_if_interrupted()
             with BatchProgress(self._counts) as progress:
                 await job.run(progress)
-            self._pace = progress.pace()
+            self._pace, self._failure = progress.pace(), job.failure
+
+
+def _task(engine_config: EngineConfig) -> str:
+    return engine_config.spec.pooling.task if engine_config.spec.pooling else "generate"
 
 
 def _check_attached(settings: Settings, served: EngineConfig) -> None:

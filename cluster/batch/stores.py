@@ -41,6 +41,11 @@ class Location:
     def is_local(self) -> bool:
         return isinstance(self.store, LocalFileSystem)
 
+    def at(self, path: str) -> "Location":
+        """Another file of the same store."""
+        name = path if self.is_local else without_secrets(self.store.unstrip_protocol(path))
+        return Location(name, self.store, path)
+
     def is_same_file(self, other: "Location") -> bool:
         if self.is_local and other.is_local and self.store.exists(self.path):
             return other.store.exists(other.path) and os.path.samefile(self.path, other.path)

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 import typer
 
 from ...protos.errors import StartError
+from ..batch.options import BatchOptions
 from ..config.settings import Settings
 from ..kube.config import ManifestConfig
 from ..kube.manifests import ray_job, ray_service
+from . import batch_flags
 from .flags import engine_flags
 
 _KIND = typer.Option(help="A RayService, or a RayJob that runs a batch.")
-_INPUT = typer.Option("--input-file", "--input", "-i", metavar="IN", help="A job's requests.")
-_OUTPUT = typer.Option("--output-file", "--output", "-o", metavar="OUT", help="A job's rows.")
 _IMAGE = typer.Option(help="The image of every pod, built from deploy/Dockerfile.")
 _NAME = typer.Option(help="The resource's name.", show_default="podserve, or podserve-batch")
 _NAMESPACE = typer.Option(help="The resource's namespace.", show_default="kubectl's")
@@ -31,8 +31,13 @@ _SLICES = typer.Option(min=1, help="The slices to ask for with --replicas auto."
 def manifest(
     settings: Settings,
     kind: Annotated[Literal["service", "job"], _KIND] = "service",
-    input_file: Annotated[str | None, _INPUT] = None,
-    output_file: Annotated[str | None, _OUTPUT] = None,
+    input_file: Annotated[list[str] | None, batch_flags.INPUT] = None,
+    output_file: Annotated[str | None, batch_flags.OUTPUT] = None,
+    prompt_column: batch_flags.PromptColumn = None,
+    id_column: batch_flags.IdColumn = None,
+    request_defaults: batch_flags.RequestDefaults = None,
+    max_error_rate: batch_flags.MaxErrorRate = None,
+    retry_errors: batch_flags.RetryErrors = False,
     image: Annotated[str | None, _IMAGE] = None,
     name: Annotated[str | None, _NAME] = None,
     namespace: Annotated[str | None, _NAMESPACE] = None,
@@ -57,12 +62,17 @@ def manifest(
         spot=spot,
         slices=slices,
     )
+    options = batch_flags.parse_batch_options(
+        prompt_column, id_column, request_defaults, max_error_rate, retry_errors
+    )
     if kind == "job" and input_file and output_file:
-        print(ray_job(config, input_file, output_file), end="")
-    elif kind == "service" and input_file is None and output_file is None:
+        print(ray_job(config, input_file, output_file, options), end="")
+    elif kind == "service" and not input_file and output_file is None and options == BatchOptions():
         print(ray_service(config), end="")
     else:
-        raise StartError("--kind job needs both -i and -o, and a service takes neither.")
+        raise StartError(
+            "--kind job needs both -i and -o. A service takes neither, nor a batch's other flags."
+        )
     if image is None:
         _warn(f"No --image was given, so the pods name {config.image}, which is a placeholder.")
 

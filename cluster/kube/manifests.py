@@ -3,14 +3,16 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ...protos.errors import StartError
+from ..batch.options import BatchOptions
 from ..config.http_settings import HTTP_ONLY
 from ..config.settings import flag_name
 from .config import ManifestConfig
-from .locations import check_input, check_output
+from .locations import check_input, check_output, refuse_password
 from .pods import Json, job_cluster, job_submitter, service_cluster
 from .yaml_dump import to_yaml
 
@@ -38,10 +40,15 @@ def ray_service(config: ManifestConfig) -> str:
     return needs + _resource("RayService", config, spec)
 
 
-def ray_job(config: ManifestConfig, input_file: str, output_file: str) -> str:
-    _check_job(config, input_file, output_file)
+def ray_job(
+    config: ManifestConfig, input_files: Sequence[str], output_file: str, options: BatchOptions
+) -> str:
+    _check_job(config, input_files, output_file, options)
     arguments = dict(config.engine_arguments)
-    words = ["podserve", "batch", arguments.pop("model"), "-i", input_file, "-o", output_file]
+    inputs = [word for name in input_files for word in ("-i", name)]
+    words = ["podserve", "batch", arguments.pop("model"), *inputs, "-o", output_file]
+    unset = asdict(BatchOptions())
+    arguments |= {name: value for name, value in asdict(options).items() if value != unset[name]}
     spec = {
         "entrypoint": _command([*words, *_flags(arguments)]),
         # Each retry gets a new cluster, and resumes from the output.
@@ -90,10 +97,14 @@ def _serve_config(config: ManifestConfig) -> Json:
     }
 
 
-def _check_job(config: ManifestConfig, input_file: str, output_file: str) -> None:
-    check_input(input_file, config.claim_path)
+def _check_job(
+    config: ManifestConfig, input_files: Sequence[str], output_file: str, options: BatchOptions
+) -> None:
+    for name in input_files:
+        check_input(name, config.claim_path)
     check_output(output_file, config.claim_path)
-    if input_file == output_file:
+    refuse_password("--request-defaults", json.dumps(options.request_defaults))
+    if output_file in input_files:
         raise StartError(f"The output {output_file} is the input. Name another file.")
     if config.redis_address:
         raise StartError(

@@ -7,8 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import fsspec
+import pyarrow.parquet as pq
 from fsspec.implementations.memory import MemoryFileSystem
 
+from podserve.cluster.batch.inputs.batch_input import BatchInput
+from podserve.cluster.batch.inputs.files import find_files
+from podserve.cluster.batch.options import BatchOptions
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
@@ -30,7 +34,23 @@ def write_lines(path: Path, entries) -> Path:
     return path
 
 
+def index_input(*names, output=None, **options) -> BatchInput:
+    files = find_files([*map(str, names)], output, print)
+    return BatchInput.index(files, BatchOptions(**options))
+
+
+def requests_of(source: BatchInput) -> list:
+    return [item.request for item in source.read(lambda _: False)]
+
+
+def read_table(location) -> list[dict]:
+    with fsspec.open(str(location), "rb", expand=False) as file:
+        return pq.ParquetFile(file).read(use_threads=False).to_pylist()
+
+
 def read_rows(location) -> list[dict]:
+    if str(location).endswith(".parquet"):
+        return [json.loads(record["batch_row"]) for record in read_table(location)]
     with fsspec.open(str(location), "rb", compression="infer", expand=False) as file:
         return [json.loads(line) for line in file.read().splitlines()]
 

@@ -28,7 +28,7 @@ class _Handler(BaseHTTPRequestHandler):
         if url.path.startswith("/upload/"):
             return self._upload(query, body)
         if url.path.rstrip("/").endswith("/b/b/o"):
-            return self._list(query.get("prefix", ""))
+            return self._list(query.get("prefix", ""), "delimiter" in query)
         if not names:
             return self._refuse(403)
         if names[0] not in objects:
@@ -67,10 +67,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.objects[name] = body
         self._reply(200, self._describe(name))
 
-    def _list(self, prefix):
+    def _list(self, prefix, by_folder):
         rests = [name[len(prefix) :] for name in [*self.server.objects] if name.startswith(prefix)]
-        items = [self._describe(prefix + rest) for rest in rests if "/" not in rest]
-        folders = {f"{prefix}{rest.partition('/')[0]}/" for rest in rests if "/" in rest}
+        nested = [rest for rest in rests if by_folder and "/" in rest]
+        items = [self._describe(prefix + rest) for rest in rests if rest not in nested]
+        folders = {f"{prefix}{rest.partition('/')[0]}/" for rest in nested}
         self._reply(200, {"kind": "storage#objects", "items": items, "prefixes": [*folders]})
 
     def _describe(self, name):

@@ -1,1 +1,1 @@
-"""Reading the requests of a batch from its input file."""
+"""Reading the requests of a batch from its input files."""

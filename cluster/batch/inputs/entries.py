@@ -1,4 +1,4 @@
-"""Cuts a file into its entries, without holding more than one of them.
+"""Cuts a JSON file into its entries, without holding more than one of them.
 
 An entry is a line, an item of a JSON array, or an object spread over several lines.
 """
@@ -23,20 +23,21 @@ _GAP = re.compile(f"[{_BLANKS},]*+")
 
 
 class InputEntry(NamedTuple):
-    # The line on which it starts, from 1.
+    # The line on which it starts, from 1. In Parquet, its row.
     line: int
     # None if it is longer than MAX_ENTRY_CHARS.
     text: str | None
-    # Its number in the array, from 1, or None outside an array.
+    # Its number in an array or a table, from 1, or None outside of one.
     item: int | None = None
+    # Why a row of a table is no request. Its text then holds its id alone.
+    fault: str | None = None
 
 
 def read_entries(source: Location) -> Iterator[InputEntry]:
-    with source.explaining("read"):
-        with open_text(source) as file:
-            by_line = _has_an_entry_a_line(file.read(_CHUNK_CHARS))
-        with open_text(source) as file:
-            yield from _split_lines(file) if by_line else _Splitter(file, source.name)
+    with open_text(source) as file:
+        by_line = _has_an_entry_a_line(file.read(_CHUNK_CHARS))
+    with open_text(source) as file:
+        yield from _split_lines(file) if by_line else _Splitter(file, source.name)
 
 
 def _has_an_entry_a_line(start: str) -> bool:

@@ -19,7 +19,9 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"PAR1": "a Parquet file",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet or another Office document",
+    b"PAR1": "a Parquet file inside a compressed one",
+    b"ARROW1": "an Arrow file",
     b"{\\rtf": "a rich text document",
 }
 
@@ -37,7 +39,8 @@ def open_text(location: Location) -> Iterator[TextIO]:
         for magic, kind in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise BatchError(
-                    f"{location.name} is {kind}. Save it as JSON lines, plain or with gzip."
+                    f"{location.name} is {kind}. Save it as Parquet, or as CSV or JSON lines, "
+                    "plain or with gzip."
                 )
         encoding = json.detect_encoding(start)
         yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ....worker.files.model_files import VOCABULARY_FILES, ModelFiles
+from ....worker.models.pooling.spec import PoolingSpec
 from ...config.engine import EngineConfig
 from ..inputs.requests import RESPONSES_URL, BatchRequest
 from .answers import ended_with_length, token_counts
@@ -30,6 +31,7 @@ _NAMES = {
     "S": "the seed (--seed)",
     "R": "the reasoning parser (--reasoning-parser)",
     "I": "the image processor (--mm-processor-kwargs)",
+    "E": "the pooling (--runner, --convert, or the model's sentence-transformers files)",
     "P": "the tool call parser (--tool-call-parser)",
     "M": "the maximum length (--max-model-len), which cut some rows short",
     "L": "the limits on requests",
@@ -71,6 +73,7 @@ class Fingerprint:
             "S": settings.seed,
             "R": settings.reasoning_parser,
             "I": _image_processor(engine_config) if engine_config.spec.vision else None,
+            "E": _pooling(engine_config.spec.pooling),
             "P": settings.tool_call_parser,
             "M": shapes.max_model_len,
             "L": [
@@ -146,6 +149,13 @@ def _image_processor(engine_config: EngineConfig) -> list[Any]:
         engine_config.files.read_json, ("preprocessor_config.json", "processor_config.json")
     )
     return [*configs, engine_config.settings.mm_processor_kwargs]
+
+
+def _pooling(spec: PoolingSpec | None) -> list[Any] | None:
+    if spec is None:
+        return None
+    head = [spec.task, spec.pooling_type, spec.use_activation, spec.classifier_tokens]
+    return [*head, spec.default_prompt, spec.dimensions, spec.max_seq_length, spec.message_format]
 
 
 def _without_provenance(config: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Protocol
 from ..retries import StoreRetries
 from ..stores import BatchError, Location
 from .local_files import create_like, is_at, lock
+from .parquet import is_parquet
 from .parts import MultipartOutput
 from .resume import ResumeScan
 
@@ -28,13 +29,13 @@ class OutputFile(Protocol):
 def open_output(
     target: Location, new_scan: Callable[[], ResumeScan], retries: StoreRetries, overwrite: bool
 ) -> OutputFile:
-    """`recover` begins a pass over the stored rows."""
+    """`new_scan` begins a pass over the stored rows."""
     with target.explaining("write"):
         if target.store.isdir(target.path) or target.name.endswith("/"):
             raise BatchError(f"The output {target.name} is a folder. Name a file in it.")
         if target.is_local and os.path.exists(target.path) and not os.path.isfile(target.path):
             raise BatchError(f"The output {target.name} is a stream. A batch resumes from a file.")
-        if target.is_local and not target.path.endswith(".gz"):
+        if target.is_local and not target.path.endswith(".gz") and not is_parquet(target.path):
             return _AppendedFile(target, new_scan, overwrite)
         return MultipartOutput(target, new_scan, retries, overwrite)
 
@@ -99,7 +100,8 @@ class _AppendedFile:
             try:
                 lock(self._file, self._target)
                 old.seek(0)
-                self._file.writelines(self._new_scan().kept_lines(old, self._target.name))
+                kept = self._new_scan().kept_rows(old, self._target.name, final=self.resume.counts)
+                self._file.writelines(each.line for each in kept)
                 self._file.flush()
                 self.flush()
             except BaseException:

@@ -14,7 +14,8 @@ from ..retries import StoreRetries
 from ..stores import BatchError, Location
 from .lease import OutputLease
 from .local_files import create_like, folder_mode, lock_file
-from .resume import ResumeScan
+from .parquet import is_parquet, read_lines, write_table
+from .resume import KeptRow, ResumeScan
 
 PART_SECONDS = 15.0
 _PART_BYTES = 16 * 2**20
@@ -37,6 +38,8 @@ class MultipartOutput:
         # If a lock fails, two runs at once repeat work, but never replace each other's parts.
         self._run = uuid.uuid4().hex[:8]
         self._access: os.stat_result | None = None
+        # On a disk a run has one part, which grows. This is its length.
+        self._part_size: int | None = None
         self.resume = new_scan()
         with ExitStack() as stack:
             self._lock(stack)
@@ -50,7 +53,7 @@ class MultipartOutput:
     def write(self, rows: bytes) -> None:
         self._held += rows
         is_due = time.monotonic() - self._stored_at >= PART_SECONDS
-        if is_due or len(self._held) >= _PART_BYTES:
+        if is_due or self._target.is_local or len(self._held) >= _PART_BYTES:
             self.flush()
 
     def flush(self) -> None:
@@ -91,12 +94,15 @@ class MultipartOutput:
 
     def _resume(self) -> bool:
         """Returns whether the output file is whole already."""
-        resume = self.resume
+        resume, is_whole = self.resume, False
         for path in self._sources():
             resume.scan(self._read(path), self._name(path))
-            is_exact = not resume.needs_rewrite and not resume.torn_bytes
-            if path == self._target.path and resume.counts.is_complete and is_exact:
-                return True
+            if path == self._target.path:
+                is_exact = not resume.needs_rewrite and not resume.torn_bytes
+                is_sorted = resume.is_in_order or not is_parquet(path)
+                is_whole = resume.counts.is_complete and is_exact and is_sorted
+        if is_whole and not resume.superseded:
+            return True
         resume.check_is_same_input(self._target.name)
         # Shows now, and not after the model has loaded, that the store refuses parts.
         self._store_part()
@@ -105,37 +111,54 @@ class MultipartOutput:
     def _store_part(self) -> None:
         path = f"{self._folder}/{self._count + 1:08}-{self._run}.jsonl"
         if self._target.is_local:
-            with create_like(path, self._access) as file:
-                file.write(self._held)
+            self._append_to_part(path)
         else:
             self._store.pipe_file(path, bytes(self._held))
-        self._count += 1
+            self._count += 1
         self._held.clear()
         self._stored_at = time.monotonic()
+
+    def _append_to_part(self, path: str) -> None:
+        if self._part_size is None:
+            create_like(path, self._access).close()
+            self._part_size = 0
+        with open(path, "r+b") as file:
+            # A write that failed may have left half a row.
+            file.seek(self._part_size)
+            file.write(self._held)
+        self._part_size += len(self._held)
 
     def _join(self) -> None:
         """Writes beside the output and then renames, so that the output is never seen in part."""
         path, joined = self._target.path, f"{self._folder}/joined"
         self._note_access(path)
-        stored, sources = self._new_scan(), self._sources()
         is_local = self._target.is_local
         new = create_like(joined, self._access) if is_local else self._store.open(joined, "wb")
         with new as file, _packed(file, path, "wb") as packed:
-            for source in sources:
-                # An error of this run is final. One of an earlier run may have been tried again.
-                retry = not source.endswith(f"-{self._run}.jsonl")
-                for line in stored.kept_lines(self._read(source), self._name(source), retry):
-                    packed.write(line)
-        if not stored.counts.is_complete:
-            raise BatchError(
-                f"Parts of {self._target.name} were removed while the batch ran. Run it again."
-            )
+            if is_parquet(path):
+                scratch = self._folder if is_local else None
+                write_table(self._kept_rows(), self.resume.counts.size, packed, scratch)
+            else:
+                for kept in self._kept_rows():
+                    packed.write(kept.line)
         if is_local:
             os.replace(joined, path)
         else:
             # mv() would read brackets and stars in the name as a pattern.
             move = self._store.cp_file if glob.has_magic(joined) else self._store.mv
             move(joined, path)
+
+    def _kept_rows(self) -> Iterator[KeptRow]:
+        stored = self._new_scan()
+        for source in self._sources():
+            # An error of this run is final. One of an earlier run may have been tried again.
+            retry = not source.endswith(f"-{self._run}.jsonl")
+            lines, name = self._read(source), self._name(source)
+            yield from stored.kept_rows(lines, name, retry, self.resume.counts)
+        if not stored.counts.is_complete:
+            raise BatchError(
+                f"Parts of {self._target.name} were removed while the batch ran. Run it again."
+            )
 
     def _sources(self) -> list[str]:
         parts = self._parts()
@@ -148,6 +171,9 @@ class MultipartOutput:
         """Like iterating over the file, which fsspec's files do with a read for each line."""
         source = Location(self._name(path), self._store, path)
         with source.open() as file, _packed(file, path, "rb") as packed:
+            if is_parquet(path):
+                yield from read_lines(file, source.name)
+                return
             rest = b""
             while block := packed.read(max(2**20, len(rest))):
                 *lines, rest = (rest + block).split(b"\n")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
-from ..inputs.input_file import InputFile
+from ..inputs.batch_input import BatchInput
 from ..stores import BatchError
 from .fingerprint import Fingerprint
 from .row_counts import RowCounts
@@ -24,10 +25,17 @@ from .rows import (
 _SETTINGS_ERRORS_V1 = ("model_not_found", "context_length_exceeded")
 
 
+class KeptRow(NamedTuple):
+    position: int
+    row: Row
+    # The row as JSON, with a line feed.
+    line: bytes
+
+
 class ResumeScan:
     """One pass over the files of an output. It counts the rows that stay."""
 
-    def __init__(self, source: InputFile, fingerprint: Fingerprint) -> None:
+    def __init__(self, source: BatchInput, fingerprint: Fingerprint) -> None:
         self.counts = RowCounts(source.size)
         # Whether a row was left out or changed, so that the output must be written anew.
         self.needs_rewrite = False
@@ -38,32 +46,48 @@ class ResumeScan:
         self.removed = 0
         # Error rows that are to be tried again.
         self.retried = 0
+        # Error rows that an answer follows.
+        self.superseded = 0
+        # Whether the rows are in the order of their requests.
+        self.is_in_order = True
+        self._last_position = 0
         self._source = source
         self._fingerprint = fingerprint
         self._differences = cache(fingerprint.differences)
         self._has_rows = False
 
     def scan(self, lines: Iterable[bytes], name: str, retry: bool = True) -> None:
-        for _ in self.kept_lines(lines, name, retry):
+        for _ in self.kept_rows(lines, name, retry):
             pass
 
-    def kept_lines(self, lines: Iterable[bytes], name: str, retry: bool = True) -> Iterator[bytes]:
-        """With `retry`, errors that may not happen again are left out, so they run once more."""
+    def kept_rows(
+        self, lines: Iterable[bytes], name: str, retry: bool = True, final: RowCounts | None = None
+    ) -> Iterator[KeptRow]:
+        """With `retry`, errors that may not happen again are left out, so they run once more.
+
+        `final` is from an earlier pass. With it, errors that an answer follows are left out too.
+        """
         for number, line in enumerate(lines, 1):
             if (row := decode_row(line)) is None:
                 self._check_is_blank_or_torn(line, number, name)
                 continue
             self._has_rows = True
             position = self._place(row, name, retry)
-            if position is None or self.counts.is_done(position):
+            if position is None or self._is_surplus(row, position, final):
                 self.needs_rewrite = True
                 continue
+            if self.counts.is_done(position):
+                self.needs_rewrite = True
+                self.superseded += 1
+            self.is_in_order &= position > self._last_position
+            self._last_position = position
             self.counts.record(position, row)
             # An id such as line-7 follows its request to another line.
             if self._source.implied_id(position) not in (None, row.get("custom_id")):
                 self.needs_rewrite = True
-                line = encode_row(row | {"custom_id": self._source.implied_id(position)})
-            yield line.rstrip() + b"\n"
+                row["custom_id"] = self._source.implied_id(position)
+                line = encode_row(row)
+            yield KeptRow(position, row, line.rstrip() + b"\n")
 
     def check_is_same_input(self, name: str) -> None:
         """An edit leaves most requests in place. A mistaken -i or -o must cost no answers."""
@@ -75,9 +99,15 @@ class ResumeScan:
         else:
             return
         raise BatchError(
-            f"{name} holds the output of another input: {cause} {self._source.location.name}. "
-            f"{START_OVER}"
+            f"{name} holds the output of another input, or of other --request-defaults or columns: "
+            f"{cause} {self._source.name}. {START_OVER}"
         )
+
+    def _is_surplus(self, row: Row, position: int, final: RowCounts | None) -> bool:
+        """Of a request's rows the first answer counts, or else the first error."""
+        if not row.get("error"):
+            return self.counts.has_succeeded(position)
+        return self.counts.is_done(position) or bool(final and final.has_succeeded(position))
 
     def _place(self, row: Row, name: str, retry: bool) -> int | None:
         """The position of the entry that the row answers, or None if the row does not stay."""
@@ -118,13 +148,13 @@ class ResumeScan:
 
     def _is_worth_a_retry(self, row: Row, row_id: RowId | RowIdV1, position: int) -> bool:
         error = row["error"]
-        if is_server_error(row) or error["code"] == "rejected":
+        if self._source.options.retry_errors or is_server_error(row) or error["code"] == "rejected":
             return True
         if "The image could not be fetched" in error["message"]:
             return True
         if isinstance(row_id, RowIdV1):
             return error["code"] in _SETTINGS_ERRORS_V1
-        has_moved = error.get("line") != self._source.line(position)
+        has_moved = not error["message"].startswith(f"{self._source.place(position)}: ")
         return has_moved or bool(self._differences(row_id.fingerprint))
 
     def _check_is_blank_or_torn(self, line: bytes, number: int, name: str) -> None:

@@ -67,18 +67,20 @@ def not_an_output(name: str) -> BatchError:
     return BatchError(f"{name} exists and is not the output of a podserve batch. {START_OVER}")
 
 
-def answered_row(row_id: RowId, request: BatchRequest, status: int, body: dict[str, Any]) -> Row:
+def answered_row(
+    row_id: RowId, request: BatchRequest, place: str, status: int, body: dict[str, Any]
+) -> Row:
     """`status` and `body` are what HTTP would have given."""
     error = None
     if status != 200:
         detail = body["error"]
-        error = _error(detail.get("code") or detail["type"], detail["message"], request.line)
+        error = _error(detail.get("code") or detail["type"], detail["message"], request.line, place)
     response = {"status_code": status, "request_id": row_id.request_id, "body": body}
     return {"id": str(row_id), "custom_id": request.custom_id, "response": response, "error": error}
 
 
-def invalid_entry_row(row_id: RowId, entry: BadEntry) -> Row:
-    error = _error(entry.code, entry.cause, entry.line)
+def invalid_entry_row(row_id: RowId, entry: BadEntry, place: str) -> Row:
+    error = _error(entry.code, entry.cause, entry.line, place)
     return {"id": str(row_id), "custom_id": entry.custom_id, "response": None, "error": error}
 
 
@@ -98,5 +100,5 @@ def decode_row(line: bytes) -> Row | None:
     return row if isinstance(row, dict) else None
 
 
-def _error(code: str, cause: str, line: int) -> dict[str, Any]:
-    return {"code": code, "message": f"Line {line}: {cause}", "line": line}
+def _error(code: str, cause: str, line: int, place: str) -> dict[str, Any]:
+    return {"code": code, "message": f"{place}: {cause}", "line": line}

@@ -16,8 +16,7 @@ from yarl import URL
 
 from podserve.cluster.batch import dispatch, progress, retries
 from podserve.cluster.batch.dispatch import Dispatcher, open_dispatcher
-from podserve.cluster.batch.inputs import input_file
-from podserve.cluster.batch.inputs.input_file import InputFile
+from podserve.cluster.batch.inputs import files as input_files
 from podserve.cluster.batch.inputs.requests import COMPLETIONS_URL
 from podserve.cluster.batch.job import BatchLoop
 from podserve.cluster.batch.outputs import lease, output_file, parts
@@ -36,7 +35,7 @@ from podserve.cluster.images import fetching
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
 from podserve.worker.files.model_files import ModelFiles
-from tests.support.batches import Bucket, read_rows, request, write_lines
+from tests.support.batches import Bucket, index_input, read_rows, request, write_lines
 from tests.support.models import tiny_model
 from tests.support.scripted_scheduler import until
 from tests.support.standin_worker import ConstantModel, StandInWorker
@@ -80,11 +79,12 @@ class Batch:
         terminal=False,
         target=TARGET,
         fingerprint=FINGERPRINT,
+        **options,
     ):
         if isinstance(lines, int):
             requests = [request(index, prompt=f"p{index}") for index in range(lines)]
             lines = write_lines(folder / "in.jsonl", requests)
-        surveyed, shared = InputFile.index(Location.parse(str(lines))), StoreRetries()
+        surveyed, shared = index_input(lines, **options), StoreRetries()
         new_scan = partial(ResumeScan, surveyed, fingerprint)
         self.output = output_file.open_output(Location.parse(str(target)), new_scan, shared, False)
         self.counts = self.output.resume.counts
@@ -120,7 +120,7 @@ async def test_a_lost_host_or_a_full_queue_never_becomes_an_error_row(tmp_path):
     assert [rows[index]["response"]["status_code"] for index in range(4)] == [200, 400, 500, 200]
     assert not waits
     assert rows[1]["error"] == {"code": "long", "message": "Line 2: Too\x1b\nlong.", "line": 2}
-    assert "1 long, such as Line 2: Too  long.\n" in summarize(batch.counts, TARGET, None)
+    assert "1 long, such as Line 2: Too  long.\n" in summarize(batch.counts, TARGET, None, False)
 
 
 @pytest.mark.parametrize(("background", "priority"), [(False, 0), (True, BACKGROUND_PRIORITY)])
@@ -166,6 +166,17 @@ async def test_a_stopped_job_stores_what_it_finished_and_the_next_does_the_rest(
     assert second.counts.completion_tokens == 600
 
 
+async def test_quick_refusals_do_not_pass_for_a_high_error_rate(tmp_path):
+    frontend = StandIn({f"p{index}": [ApiError("Bad.")] for index in range(0, 2000, 10)}, passes=0)
+    batch = Batch(tmp_path, frontend, 2000, max_error_rate=0.12)
+    batch.dispatcher.resize(400)
+    running = asyncio.create_task(batch.run())
+    await until(lambda: batch.counts.rows > 150)
+    assert (batch.counts.succeeded, batch.job.failure) == (0, None)
+    batch.job.stop()
+    await running
+
+
 async def test_a_store_that_fails_ends_the_job_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "PART_SECONDS", 0)
     frontend = StandIn(passes=1)
@@ -193,7 +204,7 @@ async def test_rows_wait_for_a_store_that_is_away(tmp_path, monkeypatch):
 async def test_an_input_is_read_on_after_its_store_failed_in_mid_file(tmp_path, monkeypatch):
     batch, read_entries, failures = (
         Batch(tmp_path, StandIn(), 600),
-        input_file.read_entries,
+        input_files.read_entries,
         [400, 300],
     )
 
@@ -204,7 +215,7 @@ async def test_an_input_is_read_on_after_its_store_failed_in_mid_file(tmp_path, 
                     raise ConnectionResetError(failures.pop())
             yield entry
 
-    monkeypatch.setattr(input_file, "read_entries", read_until_a_failure)
+    monkeypatch.setattr(input_files, "read_entries", read_until_a_failure)
     await batch.run()
     batch.output.close()
     assert sorted(row["custom_id"] for row in read_rows(TARGET)) == list(range(600))

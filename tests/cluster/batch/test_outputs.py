@@ -9,7 +9,6 @@ from functools import partial
 
 import pytest
 
-from podserve.cluster.batch.inputs.input_file import InputFile
 from podserve.cluster.batch.inputs.requests import BatchRequest
 from podserve.cluster.batch.outputs import lease, output_file, parts
 from podserve.cluster.batch.outputs.fingerprint import Fingerprint
@@ -17,18 +16,18 @@ from podserve.cluster.batch.outputs.resume import ResumeScan
 from podserve.cluster.batch.outputs.rows import RowId, answered_row, encode_row
 from podserve.cluster.batch.retries import StoreRetries
 from podserve.cluster.batch.stores import BatchError, Location, StoreOutage
-from tests.support.batches import Bucket, as_lines, read_rows, request
+from tests.support.batches import Bucket, as_lines, index_input, read_rows, request
 from tests.support.cloud_storage import cloud_storage
 
 SIZE = 5
 EVERY_ID = [f"id-{position}" for position in range(1, SIZE + 1)]
 
 
-def index(prompt):
+def index(prompt, **options):
     place = Location.parse("bucket://b/in.jsonl")
     lines = as_lines(request(name, prompt=prompt) for name in EVERY_ID)
     place.store.pipe_file(place.path, lines.encode())
-    return InputFile.index(place)
+    return index_input(place.name, **options)
 
 
 SOURCE, FINGERPRINT = index("x"), Fingerprint({"W": "11"}, 100, str)
@@ -40,7 +39,10 @@ def a_part_for_each_write(monkeypatch):
     monkeypatch.setattr(parts, "PART_SECONDS", 0)
 
 
-@pytest.fixture(params=["{}/new/out.jsonl", "{}/out.jsonl.gz", "bucket://b/out.jsonl"])
+JSON_LINES = ["{}/new/out.jsonl", "{}/out.jsonl.gz", "bucket://b/out.jsonl"]
+
+
+@pytest.fixture(params=[*JSON_LINES, "{}/out.parquet", "bucket://b/out.parquet"])
 def target(request, tmp_path):
     return request.param.format(tmp_path)
 
@@ -48,7 +50,7 @@ def target(request, tmp_path):
 def row(position, source=SOURCE, fingerprint=FINGERPRINT):
     row_id = RowId(source.key(position), f"W{fingerprint.digests['W']}", position)
     return answered_row(
-        row_id, BatchRequest(f"id-{position}", position, "", {}), 200, {"text": "é"}
+        row_id, BatchRequest(f"id-{position}", position, "", {}), "", 200, {"text": "é"}
     )
 
 
@@ -95,7 +97,7 @@ def test_a_file_torn_at_any_byte_resumes(tmp_path):
         assert ids_in(path) == EVERY_ID
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out[1].jsonl"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out[1].jsonl", "out.parquet"])
 def test_a_bucket_resumes_whichever_change_was_the_last(name, monkeypatch):
     monkeypatch.setattr(lease, "_MISSED_RENEWALS", 0)
     monkeypatch.setattr(lease, "RENEW_SECONDS", 10**6)
@@ -140,6 +142,24 @@ def test_a_second_writer_is_refused_and_disturbs_nothing(target, monkeypatch):
                 run(target, overwrite=overwrite)
         first.close()
         assert run(target) == [5, 4, 3, 2]
+
+
+def test_an_answer_that_follows_an_error_counts_in_a_later_run_too(target):
+    """As when a run with --retry-errors is stopped, and the next has no such flag."""
+    body = {"error": {"code": "bad", "message": "Bad."}}
+    output = begin(target)
+    for position in range(1, SIZE + 1):
+        row_id = RowId(SOURCE.key(position), "W11", position)
+        failed = BatchRequest(f"id-{position}", position, "", {})
+        error = answered_row(row_id, failed, SOURCE.place(position), 400, body)
+        output.resume.counts.record(position, error)
+        output.write(encode_row(error))
+    output.close()
+    assert run(target) == []
+    assert run(target, 2, source=index("x", retry_errors=True)) == [5, 4]
+    run(target)
+    rows = {each["custom_id"]: each for each in read_rows(target)}
+    assert (ids_in(target), rows["id-4"], rows["id-5"]) == (EVERY_ID, row(4), row(5))
 
 
 def test_the_lock_passes_to_a_file_that_was_written_anew(tmp_path):
@@ -221,6 +241,7 @@ def test_a_password_in_a_url_is_in_no_message():
     assert "hunter2" not in str(raised.value) + Location.parse("memory://me:hunter2@host/o").name
 
 
+@pytest.mark.parametrize("target", JSON_LINES, indirect=True)
 def test_rows_deleted_from_a_finished_output_are_made_again(target):
     kept = encode_row(row(1)).rstrip() + b"\r\n" + encode_row(row(3)).rstrip()
     run(target)
@@ -244,7 +265,8 @@ def test_the_output_of_another_batch_is_kept_unless_overwritten(target, rows, ot
         run(target, **other)
     assert len(run(target)) == SIZE - rows
     assert len(run(target, overwrite=True, **other)) == SIZE
-    assert read_rows(target) == [row(position, **other) for position in range(SIZE, 0, -1)]
+    written = [row(position, **other) for position in range(SIZE, 0, -1)]
+    assert read_rows(target) == (written[::-1] if target.endswith(".parquet") else written)
 
 
 @pytest.mark.parametrize("target", ["{}/out.jsonl", "bucket://b/out.jsonl"], indirect=True)

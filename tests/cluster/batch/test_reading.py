@@ -10,10 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podserve.cluster.batch.inputs import entries
-from podserve.cluster.batch.inputs.input_file import InputFile
 from podserve.cluster.batch.inputs.requests import BadEntry, BatchRequest
 from podserve.cluster.batch.stores import BatchError, Location
-from tests.support.batches import as_lines, request
+from tests.support.batches import as_lines, index_input, request, requests_of
 
 CHAT = "/v1/chat/completions"
 REQUESTS = [
@@ -30,13 +29,9 @@ def index(tmp_path):
     def index(data):
         path = tmp_path / "in.jsonl"
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        return InputFile.index(Location.parse(str(path)))
+        return index_input(path)
 
     return index
-
-
-def requests_of(source):
-    return [item.request for item in source.read(lambda _: False)]
 
 
 SAME_TEXT = {
@@ -102,7 +97,7 @@ BAD_LINES = [
     (b'{"custom_id": "x", "text": "hi"}', "x", "invalid_request", '["text"]'),
     (b'{"custom_id": "x", "body": "{}"}', "x", "invalid_request", "body must be"),
     (b'{"custom_id": "x", "method": "GET", "body": {}}', "x", "invalid_method", "GET"),
-    (b'{"custom_id": "x", "url": "/v1/embeddings", "body": {}}', "x", "invalid_url", "embeddings"),
+    (b'{"custom_id": "x", "url": "/v1/moderations", "body": {}}', "x", "invalid_url", "moderat"),
 ]
 
 
@@ -176,9 +171,13 @@ def test_a_file_that_cannot_be_cut_into_requests_is_refused_before_any_work(inde
 
 def test_an_input_that_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for name, cause in (("pipe", "stream"), ("", "folder"), ("absent", "does not exist")):
+    for name, cause in (
+        ("pipe", "stream"),
+        ("", "folder with no requests"),
+        ("absent", "does not exist"),
+    ):
         with pytest.raises(BatchError, match=cause):
-            InputFile.index(Location.parse(str(tmp_path / name)))
+            index_input(tmp_path / name)
     with pytest.raises(BatchError, match="Protocol not known"):
         Location.parse("gz://bucket/in.jsonl")
 

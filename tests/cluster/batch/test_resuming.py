@@ -1,89 +1,27 @@
 """Whole runs, on the real frontend and scheduler with a stand-in worker."""
 
-import contextlib
 import gzip
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from anthropic.types import Message
-from anyio.from_thread import start_blocking_portal
 from openai.types.responses import Response
 from safetensors.numpy import load_file, save_file
 
-from podserve.cluster.api.serving import Serving
-from podserve.cluster.batch import run
 from podserve.cluster.batch.outputs.row_counts import RowCounts
-from podserve.cluster.batch.stores import BatchError, Location
-from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
-from tests.support.batches import Bucket, read_rows, request, stand_in_engine, write_lines
+from podserve.cluster.batch.stores import BatchError
+from tests.support.batches import request, write_lines
 from tests.support.cloud_storage import cloud_storage
 from tests.support.models import tiny_model
 
 CHAT = "/v1/chat/completions"
-EVERY_KIND = ["{}/out.jsonl", "{}/out.jsonl.gz", "bucket://b/out.jsonl"]
+EVERY_KIND = ["{}/out.jsonl", "{}/out.jsonl.gz", "bucket://b/out.jsonl", "{}/out.parquet"]
 
 
 def chat(custom_id, text="Hi", **body):
     messages = [{"role": "user", "content": text}]
     return request(custom_id, CHAT, messages=messages, **{"max_tokens": 2} | body)
-
-
-class Batch:
-    def __init__(self, folder):
-        self.input, self.output = folder / "in.jsonl", str(folder / "out.jsonl")
-        # The bodies that reached the frontend in the last run, or None if no engine started.
-        self.sent = None
-        self.on_request = lambda body: None
-
-    def run(self, entries=None, **flags):
-        if entries is not None:
-            write_lines(self.input, entries)
-        self.sent = None
-        settings = parse_settings({"model": str(tiny_model()), "max_model_len": 64}, flags)
-        run.BatchRun(str(self.input), self.output, False).complete(settings, attach=False)
-        return self.rows()
-
-    def rows(self):
-        rows = read_rows(self.output)
-        by_id = {row["custom_id"]: row for row in rows}
-        assert len(by_id) == len(rows)
-        return by_id
-
-    def stored(self):
-        place = Location.parse(self.output)
-        return place.store.cat_file(place.path)
-
-    def delete_a_row(self):
-        Path(self.output).write_bytes(self.stored().partition(b"\n")[2])
-
-
-@pytest.fixture
-def batch(request, tmp_path, monkeypatch):
-    Bucket.reset()
-    batch, complete = Batch(tmp_path), Serving.complete
-    batch.output = getattr(request, "param", EVERY_KIND[0]).format(tmp_path)
-
-    @contextlib.contextmanager
-    def start(settings, check):
-        check(engine_config := build_engine_config(settings))
-        batch.sent = []
-        with (
-            start_blocking_portal() as portal,
-            portal.wrap_async_context_manager(stand_in_engine(engine_config)) as engine,
-        ):
-            yield engine
-
-    async def note_and_complete(frontend, url, body, *rest, **options):
-        batch.sent.append(body)
-        batch.on_request(body)
-        return await complete(frontend, url, body, *rest, **options)
-
-    monkeypatch.setattr(run, "start_engine", start)
-    monkeypatch.setattr(Serving, "complete", note_and_complete)
-    return batch
 
 
 def edit_json(path, **fields):
@@ -104,6 +42,7 @@ def test_a_resume_with_other_settings_is_refused_and_names_them(batch):
         ("dtype", "bfloat16", "the dtype"),
         ("quantization", "int8", "the quantization"),
         ("seed", 1, "the seed"),
+        ("runner", "pooling", "(the sampling defaults[^;]*; )?the pooling"),
         ("reasoning_parser", "qwen3", "the reasoning parser"),
         ("tool_call_parser", "llama3_json", "the tool call parser"),
         ("max_model_len", 128, "the maximum length"),
@@ -171,9 +110,7 @@ def test_rows_without_ids_follow_their_requests_to_other_lines(batch):
 
 
 def test_a_line_that_no_longer_repeats_an_id_runs(batch):
-    write_lines(batch.input, [chat("x"), chat("a"), chat("a", "Second")])
-    settings = parse_settings({"model": str(tiny_model())})
-    run.BatchRun(str(batch.input), batch.output, False).complete(settings, attach=False)
+    batch.complete([chat("x"), chat("a"), chat("a", "Second")])
     rows = batch.run([chat("x"), chat("b"), chat("a", "Second")])
     assert len(batch.sent) == 2 and not any(row["error"] for row in rows.values())
 

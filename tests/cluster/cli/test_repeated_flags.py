@@ -37,7 +37,10 @@ def test_two_values_are_refused_under_any_two_spellings_that_the_parser_has(comm
             if option.is_flag:
                 assert prepare([one, other]) == [one, other]
             elif option.multiple:
-                assert prepare([one, "1", other, "2"]) == [f"{one}=1", f"{other}=2"]
+                parsed = context.command.make_parser(context).parse_args(
+                    prepare([one, "1", other, "2"])
+                )
+                assert parsed[0][option.name] == ["1", "2"]
             else:
                 assert prepare([one, "1", other, "1"])
                 with pytest.raises(StartError, match="has two"):
@@ -47,9 +50,9 @@ def test_two_values_are_refused_under_any_two_spellings_that_the_parser_has(comm
 @pytest.mark.parametrize(
     ("line", "part"),
     [
-        ("batch -i a.jsonl -i b.jsonl -o out", "-i 'a.jsonl' and -i 'b.jsonl'"),
-        ("batch -ia.jsonl --input_file=b.jsonl -o out", "--input-file takes one value"),
-        ("batch -i -a.jsonl -i b.jsonl -o out", "'-a.jsonl'"),
+        ("batch -o a.jsonl -o b.jsonl -i in", "-o 'a.jsonl' and -o 'b.jsonl'"),
+        ("batch -oa.jsonl --output_file=b.jsonl -i in", "--output-file takes one value"),
+        ("batch -o -a.jsonl -o b.jsonl -i in", "'-a.jsonl'"),
         ("manifest -tp=2 --tensor_parallel_size 4", "--tensor-parallel-size"),
         ("manifest --enforce-eager --enforce-eager=false", "--no-enforce-eager"),
         ("manifest --enable-log-requests --disable-log-requests", "--disable-log-requests"),

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from podserve.cluster.batch import run
+from podserve.cluster.batch.options import BatchOptions
 from podserve.cluster.cli.main import main
 from podserve.cluster.config.settings import parse_settings
 from podserve.cluster.config.tpus import SLICES
@@ -61,13 +62,15 @@ def serve_config(resource):
     return yaml.safe_load(resource["spec"]["serveConfigV2"])
 
 
-def batch_call(entrypoint, monkeypatch):
+def batch_call(entrypoint, monkeypatch, own_arguments=2):
     """What `podserve batch` is given, after Kubernetes' expansion and a real shell."""
     assert "$(" not in entrypoint and "$$" not in entrypoint
     script = f'podserve() {{ printf "%s\\0" "$@"; }}; {entrypoint} ;'
     words = subprocess.check_output(["bash", "-c", script], text=True).split("\0")[:-1]
     given = []
-    monkeypatch.setattr(run.BatchRun, "__init__", lambda _, *names: given.extend(names[:2]))
+    monkeypatch.setattr(
+        run.BatchRun, "__init__", lambda _, *names: given.extend(names[:own_arguments])
+    )
     monkeypatch.setattr(run.BatchRun, "complete", lambda _, settings, __: given.append(settings))
     with pytest.raises(SystemExit, match="0"):
         main(words)
@@ -201,7 +204,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
     files = (f"gs://in/{odd}", f"gs://out/{odd}")
     job = manifest(f"gs://{odd}", *flags, "--kind", "job", "-i", files[0], "-o", files[1])
     source, target, settings = batch_call(job["spec"]["entrypoint"], monkeypatch)
-    assert ((source, target), settings.given()) == (files, expected)
+    assert ((source, target), settings.given()) == (([files[0]], files[1]), expected)
     assert job["spec"]["backoffLimit"] > 0
 
 
@@ -225,6 +228,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
         ("--tpu v6e-8 --slices 2", "--replicas auto"),
         ("--tpu v6e-8 --kind job -i gs://b/in", "both -i and -o"),
         ("--tpu v6e-8 -i gs://b/in -o gs://b/out", "takes neither"),
+        ("--tpu v6e-8 --retry-errors", "other flags"),
         ("--tpu v6e-8 --kind job -i gs://b/x -o gs://b/x", "is the input"),
         (f"--tpu v6e-8 {' '.join(JOB)} --redis-address r:1", "for a service"),
         (f"--tpu v6e-8 {' '.join(JOB)} --port 9000", "for a service"),
@@ -311,6 +315,16 @@ def test_the_pods_get_the_compile_cache(words, location, comment, monkeypatch):
     assert comment in manifest_text(*words)
 
 
+def test_a_job_passes_on_the_flags_of_a_batch(monkeypatch):
+    defaults = {"stop": ["$(HOME)", "it's"], "max_tokens": 4}
+    flags = ["-i", "gs://b/more/*.csv", "--prompt-column=-a b", "--id-column", "", "--retry-errors"]
+    flags += ["--request-defaults", json.dumps(defaults), "--max-error-rate", "0"]
+    job = manifest("a/model", "--tpu", "v6e-8", *JOB, *flags)
+    sources, _, options, _ = batch_call(job["spec"]["entrypoint"], monkeypatch, own_arguments=3)
+    assert sources == ["gs://b/in.jsonl", "gs://b/more/*.csv"]
+    assert options == BatchOptions("-a b", "", defaults, 0, True)
+
+
 def test_paths_on_the_claim_are_accepted(monkeypatch):
     paths = ("/cache/m", "--chat-template", "/cache/t.jinja", "-i", "/cache/in", "-o", "/cache/a/o")
     flags = (
@@ -325,7 +339,7 @@ def test_paths_on_the_claim_are_accepted(monkeypatch):
     )
     job = yaml.safe_load(manifest_text(*paths, *flags))
     *files, settings = batch_call(job["spec"]["entrypoint"], monkeypatch)
-    assert files == ["/cache/in", "/cache/a/o"]
+    assert files == [["/cache/in"], "/cache/a/o"]
     assert (settings.model, settings.chat_template) == ("/cache/m", "/cache/t.jinja")
 
 

@@ -1,18 +1,21 @@
 """A batch's input. It is read twice: once to size and identify it, and once to run it."""
 
+import bisect
 import hashlib
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
 
-from ..stores import BatchError, Location
-from .entries import InputEntry, read_entries
-from .requests import BadEntry, BatchRequest, CustomId, implied_id, parse_entry
+from ..options import BatchOptions
+from ..stores import BatchError
+from .entries import InputEntry
+from .files import InputFile
+from .requests import BadEntry, BatchRequest, CustomId, parse_entry, route_of
 
 # Where an entry's custom id comes from.
 _GIVEN, _LINE, _ITEM = range(3)
@@ -25,25 +28,41 @@ class PendingRequest(NamedTuple):
     chars: int
 
 
-class InputFile:
-    """Keeps about 25 bytes for each entry, and nothing of its text."""
+class BatchInput:
+    """The entries of all files. It keeps about 25 bytes for each, and nothing of its text."""
 
-    def __init__(self, location: Location, repeated: frozenset[int]) -> None:
-        self.location = location
+    def __init__(
+        self, files: Sequence[InputFile], options: BatchOptions, repeated: frozenset[int]
+    ) -> None:
+        others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+        self.name = files[0].location.name + others
+        self.options = options
+        self.has_bare_prompts = False
+        self._files = files
+        # For each file, the number of entries before it.
+        self._starts: list[int] = []
         # Hashes that several custom ids share. Only those ids need be remembered and compared.
         self._repeated = repeated
         self._lines, self._checksums, self._id_kinds = array("I"), array("I"), bytearray()
         digest, keys, id_hashes = hashlib.sha256(), array("Q"), array("q")
-        first_lines: dict[CustomId, int] = {}
-        for entry in read_entries(location):
-            request = self._parse(entry, first_lines)
-            digest.update(spelled := _spell(entry))
-            keys.append(_key(entry, request))
-            self._lines.append(entry.line)
-            self._checksums.append(zlib.crc32(spelled))
-            self._id_kinds.append(_id_kind(entry, request))
-            if request.custom_id is not None:
-                id_hashes.append(hash(request.custom_id))
+        if options.request_defaults:
+            digest.update(orjson.dumps(options.request_defaults))
+        first_uses: dict[CustomId, int] = {}
+        for file in files:
+            self._starts.append(len(keys))
+            for entry in file.entries(options):
+                request = self._parse(file, entry, len(keys) + 1, first_uses)
+                id_kind = _id_kind(file, entry, request)
+                digest.update(spelled := _spell(entry))
+                keys.append(_key(entry, request, id_kind))
+                self._lines.append(entry.line)
+                self._checksums.append(zlib.crc32(spelled))
+                self._id_kinds.append(id_kind)
+                self.has_bare_prompts |= (
+                    isinstance(request, BatchRequest) and request.is_bare_prompt
+                )
+                if request.custom_id is not None:
+                    id_hashes.append(hash(request.custom_id))
         self.size = len(keys)
         # Of the whole input, for rows of version 1.
         self.digest = digest.hexdigest()
@@ -53,29 +72,36 @@ class InputFile:
         self._id_hashes.sort()
 
     @classmethod
-    def index(cls, location: Location) -> Self:
-        _check_is_file(location)
-        source = cls(location, frozenset())
+    def index(cls, files: Sequence[InputFile], options: BatchOptions) -> Self:
+        if "url" in options.request_defaults:
+            try:
+                route_of(options.request_defaults["url"])
+            except ValueError as error:
+                raise BatchError(f"--request-defaults: {error}") from None
+        source = cls(files, options, frozenset())
         if not source.size:
-            raise BatchError(f"The input {location.name} holds no requests.")
+            raise BatchError(f"The input {source.name} holds no requests.")
         hashes = source._id_hashes
         repeated = frozenset(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
         # Only now can a second use of an id be told from a first, and it is another request.
-        return cls(location, repeated) if repeated else source
+        return cls(files, options, repeated) if repeated else source
 
     def key(self, position: int) -> int:
         """A digest of the entry's request. No other entry has the same."""
         return int(self._keys[position - 1])
 
-    def line(self, position: int) -> int:
-        return self._lines[position - 1]
+    def place(self, position: int) -> str:
+        """Where the entry is, such as "Line 7"."""
+        return self._files[self._file_index(position)].place(self._lines[position - 1])
 
     def implied_id(self, position: int) -> str | None:
         """The custom id of a request that has none of its own."""
         kind = self._id_kinds[position - 1]
         if kind == _GIVEN:
             return None
-        return implied_id(self.line(position), position if kind == _ITEM else None)
+        index = self._file_index(position)
+        item = position - self._starts[index] if kind == _ITEM else None
+        return self._files[index].implied_id(self._lines[position - 1], item)
 
     def find(self, key: int, likely: int) -> int | None:
         """The position of the entry with this key, which is `likely` unless it has moved."""
@@ -93,71 +119,59 @@ class InputFile:
 
     def read(self, is_done: Callable[[int], bool]) -> Iterator[PendingRequest]:
         """The entries that have no row yet. Each is checked to be the one that was indexed."""
-        first_lines: dict[CustomId, int] = {}
-        position = 0
-        for position, entry in enumerate(read_entries(self.location), 1):
-            if position > self.size or zlib.crc32(_spell(entry)) != self._checksums[position - 1]:
-                raise self._changed()
-            done = is_done(position)
-            if done and not self._repeated:
-                continue
-            request = self._parse(entry, first_lines)
-            if not done:
-                yield PendingRequest(position, request, len(entry.text or ""))
-        if position < self.size:
-            raise self._changed()
+        first_uses: dict[CustomId, int] = {}
+        ends = [*self._starts[1:], self.size]
+        for file, position, end in zip(self._files, self._starts, ends, strict=True):
+            for entry in file.entries(self.options):
+                position += 1
+                if position > end or zlib.crc32(_spell(entry)) != self._checksums[position - 1]:
+                    raise _changed(file)
+                done = is_done(position)
+                if done and not self._repeated:
+                    continue
+                request = self._parse(file, entry, position, first_uses)
+                if not done:
+                    yield PendingRequest(position, request, len(entry.text or ""))
+            if position < end:
+                raise _changed(file)
 
     @cached_property
     def _by_key(self) -> np.ndarray:
         return np.argsort(self._keys)
 
+    def _file_index(self, position: int) -> int:
+        return bisect.bisect_left(self._starts, position) - 1
+
     def _parse(
-        self, entry: InputEntry, first_lines: dict[CustomId, int]
+        self, file: InputFile, entry: InputEntry, position: int, first_uses: dict[CustomId, int]
     ) -> BatchRequest | BadEntry:
-        request = parse_entry(entry)
+        implied_id = file.implied_id(entry.line, entry.item)
+        request = parse_entry(entry, implied_id, self.options.request_defaults)
         if isinstance(request, BadEntry) or hash(request.custom_id) not in self._repeated:
             return request
-        if request.custom_id not in first_lines:
-            first_lines[request.custom_id] = request.line
+        if (first := first_uses.setdefault(request.custom_id, position)) == position:
             return request
-        first = first_lines[request.custom_id]
-        cause = f"custom_id {request.custom_id!r} is already used on line {first}."
+        unit, _, rest = self.place(first).partition(" ")
+        cause = f"custom_id {request.custom_id!r} is already used on {unit.lower()} {rest}."
         return BadEntry(request.custom_id, request.line, "duplicate_custom_id", cause)
 
-    def _changed(self) -> BatchError:
-        return BatchError(
-            f"{self.location.name} changed while the batch ran. Run it again, without "
-            "--overwrite: the rows whose requests are still the same are kept."
-        )
+
+def _changed(file: InputFile) -> BatchError:
+    return BatchError(
+        f"{file.location.name} changed while the batch ran. Run it again, without --overwrite: "
+        "the rows whose requests are still the same are kept."
+    )
 
 
-def _check_is_file(location: Location) -> None:
-    with location.explaining("read"):
-        info = location.info()
-    if info is None:
-        hint = (
-            " Under `ray job submit` a path is looked up on the cluster: pass --working-dir, "
-            "or use a URL such as gs://."
-        )
-        raise BatchError(
-            f"The input {location.name} does not exist.{hint if location.is_local else ''}"
-        )
-    if (kind := info["type"]) != "file":
-        raise BatchError(
-            f"The input {location.name} is a {'folder' if kind == 'directory' else 'stream'}. "
-            "Give one file: a batch reads its input twice, and again when it resumes."
-        )
-
-
-def _id_kind(entry: InputEntry, request: BatchRequest | BadEntry) -> int:
-    if request.custom_id != implied_id(entry.line, entry.item):
+def _id_kind(file: InputFile, entry: InputEntry, request: BatchRequest | BadEntry) -> int:
+    if request.custom_id != file.implied_id(entry.line, entry.item):
         return _GIVEN
     return _LINE if entry.item is None else _ITEM
 
 
-def _key(entry: InputEntry, request: BatchRequest | BadEntry) -> int:
+def _key(entry: InputEntry, request: BatchRequest | BadEntry, id_kind: int) -> int:
     """Covers what was asked, and not where or how it was written. Outputs store it."""
-    given_id = request.custom_id if _id_kind(entry, request) == _GIVEN else None
+    given_id = request.custom_id if id_kind == _GIVEN else None
     if isinstance(request, BadEntry):
         asked = [given_id, request.code, ascii(request.cause)]
     else:
