@@ -77,6 +77,8 @@ class Pods:
     env: dict[str, str]
     # Each has its group, id and agent_port.
     nodes: list[dict]
+    # Every process of the cluster descends from this one.
+    pid: int
 
 
 @contextlib.contextmanager
@@ -125,7 +127,8 @@ def _operate(groups: dict[str, dict], tpu_type: str) -> None:
                 for replica in range(group.get("replicas", 1))
                 for host in range(group.get("numOfHosts", 1))
             ]
-            found = Pods(cluster.address, f"http://{cluster.head_node.webui_url}", env, nodes)
+            dashboard = f"http://{cluster.head_node.webui_url}"
+            found = Pods(cluster.address, dashboard, env, nodes, os.getpid())
             print(json.dumps(vars(found)), file=parent, flush=True)
             sys.stdin.read()
         finally:

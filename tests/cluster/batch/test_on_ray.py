@@ -1,13 +1,17 @@
 """One real Ray cluster, laid out as a manifest says, with that manifest's Serve config on it."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
 
+import pandas as pd
+import psutil
 import pytest
 import requests
 import yaml
@@ -86,10 +90,14 @@ def finish(pods, *words, code=0, **options):
         return command.output()
 
 
-def submit(pods, folder, entrypoint):
+def submission(pods, entrypoint):
     """Through a shell, as KubeRay's submitter pod does it."""
     command = f"ray job submit --address {pods.dashboard} --working-dir . -- {entrypoint}"
-    return finish(pods, "bash", "-c", f"unset RAY_ADDRESS; {command}", cwd=folder)
+    return "bash", "-c", f"unset RAY_ADDRESS; {command}"
+
+
+def submit(pods, folder, entrypoint):
+    return finish(pods, *submission(pods, entrypoint), cwd=folder)
 
 
 def living_actors(pods, kind):
@@ -182,7 +190,7 @@ def test_ray_job_submit_gives_the_rows_that_http_gives(server, pods, tmp_path):
     ]
     unsent = [
         '{"custom_id": "broken", "body": {',
-        request("embedding", "/v1/embeddings", input="x"),
+        request("moderation", "/v1/moderations", input="x"),
         request("streamed", prompt="x", stream=True),
         request("plain", prompt="again"),
     ]
@@ -201,7 +209,7 @@ def test_ray_job_submit_gives_the_rows_that_http_gives(server, pods, tmp_path):
         assert comparable(row["response"]["body"]) == comparable(over_http.json())
     errors = [(row["custom_id"], row["error"]["line"]) for row in rows if row["error"]]
     assert errors == [
-        *[("broken", 6), ("embedding", 7), ("streamed", 8), ("plain", 9)],
+        *[("broken", 6), ("moderation", 7), ("streamed", 8), ("plain", 9)],
         *[("long", 12), ("other-model", 13)],
     ]
     assert re.search(r"Batch complete: 12 rows.*\n +succeeded +6\n +failed +6\n", log)
@@ -251,6 +259,50 @@ def test_a_batch_outlives_its_worker_and_resumes_after_it_is_killed(server, pods
     assert "another model" in refusal and output.read_bytes() == whole
 
 
+def test_a_parquet_job_that_is_killed_twice_has_one_row_for_each_input_row(server, pods, tmp_path):
+    size, output = 160, tmp_path / "out" / "rows.parquet"
+    prompts = [None if index == 7 else f"Count from {index}:" for index in range(size)]
+    table = pd.DataFrame({"Key": [f"{size - index:04}" for index in range(size)], "text": prompts})
+    (folder := tmp_path / "job").mkdir()
+    table.to_parquet(folder / "in.parquet", row_group_size=50)
+    defaults = {"max_tokens": 24, "temperature": 1, "seed": 1, "ignore_eos": True}
+    flags = ["--prompt-column", "text", "--id-column", "key", "--request-defaults"]
+    words = ["podserve", "batch", "--attach", "-i", "in.parquet", "-o", str(output), *flags]
+    entrypoint = shlex.join([*words, json.dumps(defaults)])
+
+    def stored():
+        return sum(part.read_bytes().count(b"\n") for part in output.parent.glob("*.parts/*.jsonl"))
+
+    def kill_the_batch():
+        """Of the cluster's processes, it alone holds this output's lock."""
+        (batch,) = (
+            process
+            for process in psutil.Process(pods.pid).children(recursive=True)
+            if process.name() == "podserve"
+            and f"{output}.parts/lock" in (file.path for file in process.open_files())
+        )
+        batch.kill()
+
+    for _ in range(2):
+        enough = stored() + 10
+        with start(pods, *submission(pods, entrypoint), cwd=folder) as job:
+            wait_for(lambda: stored() >= enough or job.process.poll() is not None, "rows", 800)  # noqa: B023
+            assert job.process.poll() is None, job.output()
+            kill_the_batch()
+            assert job.process.wait(800) != 0
+        assert not output.exists()
+    done = stored()
+    assert f"{done} are done already" in submit(pods, folder, entrypoint)
+
+    rows = pd.read_parquet(output)
+    assert rows["id"].tolist() == table["Key"].tolist()
+    assert rows["error"].dropna().to_dict() == {7: "Row 8: The prompt is empty."}
+    assert [path.name for path in output.parent.iterdir()] == [output.name]
+    for index in range(0, size, 20):
+        expected = server.complete(prompt=prompts[index], **defaults)["choices"][0]
+        assert rows["text"][index] == expected["text"]
+
+
 def test_attach_refuses_a_model_that_the_server_does_not_have(server, pods, tmp_path):
     files = ("-i", ROOT / "examples/requests.jsonl", "-o", tmp_path / "out.jsonl")
     refusal = finish(pods, "podserve", "batch", "another/model", "--attach", *files, code=1)
@@ -262,6 +314,12 @@ def test_the_example_job_script_attaches_and_gets_what_http_gives(server, pods):
     expected = server.complete(prompt="The capital of France is", max_tokens=8, temperature=0)
     assert f"completion: {expected['choices'][0]['text']!r}\n" in log
     assert len(re.findall(r"^(positive|negative): ", log, re.M)) == 2
+
+
+def test_the_ray_data_example_labels_its_rows_and_reports_the_bad_one(server, pods):
+    log = submit(pods, ROOT / "examples", "python ray_data.py")
+    assert len(re.findall(r"^00[12]: (positive|negative)$", log, re.M)) == 2, log
+    assert "003: chats[2]: " in log
 
 
 def test_a_tpu_pods_stop_hook_ends_once_its_worker_has_left(service, server, pods):
