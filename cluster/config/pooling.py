@@ -41,23 +41,12 @@ def read_model_spec(
     _check_causal(config)
     spec = read_spec(_as_generative(config))
     folder = SentenceTransformersFolder(files)
-    names_tokens = config.get("classifier_from_token") and settings.convert != "embed"
-    own = None if names_tokens else folder.read_pooling()
-    task = "classify" if is_classifier or names_tokens else own and own.task
-    if converts:
-        task = settings.convert
-    elif task is None and settings.convert == "none":
-        raise StartError(f"{settings.shown_model} is made to generate text. Use --convert embed.")
-    if names_tokens:
+    if config.get("classifier_from_token") and settings.convert != "embed":
         tokens = _classifier_tokens(config, tokenizer_files())
         pooling = PoolingSpec("classify", "last", _uses_sigmoid(config), tokens)
-    elif own and own.task == task:
-        pooling = own
-    elif task == "classify":
-        _check_score_head(config, is_classifier)
-        pooling = PoolingSpec("classify", "last", _uses_sigmoid(config))
     else:
-        pooling = PoolingSpec("embed")
+        scores = is_classifier and settings.convert != "embed"
+        pooling = _converted(settings, folder.read_pooling(_score_head(config) if scores else None))
     if not all(0 <= token < spec.decoder.vocab_size for token in pooling.classifier_tokens):
         raise StartError(
             f"The classifier's tokens {list(pooling.classifier_tokens)} are not all in the "
@@ -106,17 +95,27 @@ def _uses_sigmoid(config: HfConfig) -> bool:
     return is_sigmoid(named or config.get("sbert_ce_default_activation_function"))
 
 
-def _check_score_head(config: HfConfig, is_classifier: bool) -> None:
-    if not is_classifier:
+def _converted(settings: Settings, own: PoolingSpec | None) -> PoolingSpec:
+    """`own` is what the model's files say."""
+    if own and settings.convert in ("auto", "none", own.task):
+        return own
+    if settings.convert == "none":
+        raise StartError(f"{settings.shown_model} is made to generate text. Use --convert embed.")
+    if settings.convert == "classify":
         raise StartError(
             "--convert classify needs a score head, which this model lacks. Name the tokens whose "
             """logits make the score, as in --hf-overrides '{"classifier_from_token": ["no", """
             """"yes"], "method": "from_2_way_softmax"}'."""
         )
+    return PoolingSpec("embed")
+
+
+def _score_head(config: HfConfig) -> PoolingSpec:
     # transformers writes no labels for its default of two.
     labels = config.get("num_labels") or len(config.get("id2label") or ()) or 2
     if labels != 1:
         raise unsupported(f"a classifier with {labels} labels", "A score needs exactly one.")
+    return PoolingSpec("classify", "last", _uses_sigmoid(config))
 
 
 def _classifier_tokens(config: HfConfig, tokenizer_files: ModelFiles) -> tuple[int, ...]:

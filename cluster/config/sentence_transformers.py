@@ -106,21 +106,31 @@ class SentenceTransformersFolder:
         configs = [module.config_file for module in self._modules if module.path]
         return [_MODULES_FILE, _MODEL_FILE, _TRANSFORMER_FILE, *configs]
 
-    def read_pooling(self) -> PoolingSpec | None:
-        """None if no module follows the transformer. Raises StartError."""
+    def read_pooling(self, classifier: PoolingSpec | None) -> PoolingSpec | None:
+        """`classifier` is what config.json makes of a model with a score head.
+
+        None if the model neither embeds nor scores. Raises StartError.
+        """
         if not self._modules:
-            return None
+            return classifier
         self._check_modules()
-        if len(self._modules) == 1:
-            return None
         model = self._read(_MODEL_FILE, _ModelConfig, "{}")
+        if self.has("Pooling"):
+            spec = self._read_embedder(self._modules[1].config_file, model)
+        elif self.has("LogitScore"):
+            spec = self._read_scorer(self._modules[1].config_file)
+        elif classifier:
+            spec = classifier
+        else:
+            return None
+        if spec.task == "classify" and model.activation_fn:
+            spec = replace(spec, use_activation=is_sigmoid(model.activation_fn))
         transformer = self._read(_TRANSFORMER_FILE, _TransformerConfig, "{}")
         for key in ("do_lower_case", "processing_kwargs"):
             if value := getattr(transformer, key):
                 raise unsupported(f"{key}={value!r:.80} of {_TRANSFORMER_FILE}")
-        read = self._read_embedder if self.has("Pooling") else self._read_scorer
         return replace(
-            read(self._modules[1].config_file, model),
+            spec,
             default_prompt=model.default_prompt,
             max_seq_length=transformer.max_seq_length,
             message_format=transformer.message_format,
@@ -155,14 +165,10 @@ class SentenceTransformersFolder:
             dimensions=model.truncate_dim,
         )
 
-    def _read_scorer(self, name: str, model: _ModelConfig) -> PoolingSpec:
+    def _read_scorer(self, name: str) -> PoolingSpec:
         score = self._read(name, _LogitScoreConfig)
         tokens = (score.false_token_id, score.true_token_id)
-        return PoolingSpec(
-            "classify",
-            use_activation=is_sigmoid(model.activation_fn),
-            classifier_tokens=tuple(token for token in tokens if token is not None),
-        )
+        return PoolingSpec("classify", classifier_tokens=tuple(t for t in tokens if t is not None))
 
     def _read[Config](self, name: str, schema: type[Config], default: str | None = None) -> Config:
         text = self._files.read_text(name)

@@ -47,19 +47,21 @@ class PoolingPromptBuilder:
 
     async def build(self, request: PoolingRequest) -> list[list[int]]:
         """A prompt for each input."""
-        self._check_request(request)
+        count = len(request.inputs)
+        characters = sum(map(_length, request.inputs)) + count * len(request.instruction or "")
+        if characters > limits.MAX_POOLING_CHARACTERS:
+            raise _too_large(request, f"{limits.MAX_POOLING_CHARACTERS} characters")
+        self._check_options(request)
         prompts: list[list[int]] = []
-        size = sum(map(_length, request.inputs)) + _INPUT_SIZE * len(request.inputs)
-        for start in range(0, len(request.inputs), _INPUTS_PER_CALL):
-            indices = range(start, min(start + _INPUTS_PER_CALL, len(request.inputs)))
+        size = characters + count * _INPUT_SIZE
+        for start in range(0, count, _INPUTS_PER_CALL):
+            indices = range(start, min(start + _INPUTS_PER_CALL, count))
             prompts += await self._run(size, self._prompts, request, indices)
             if sum(map(len, prompts)) > limits.MAX_PROMPT_TOKENS:
                 raise _too_large(request, f"{limits.MAX_PROMPT_TOKENS} tokens")
         return prompts
 
-    def _check_request(self, request: PoolingRequest) -> None:
-        if sum(map(_length, request.inputs)) > limits.MAX_POOLING_CHARACTERS:
-            raise _too_large(request, f"{limits.MAX_POOLING_CHARACTERS} characters")
+    def _check_options(self, request: PoolingRequest) -> None:
         param = "truncate_prompt_tokens"
         if (request.truncate_prompt_tokens or 0) > self._context:
             raise ApiError(f"{param} exceeds the context of {self._context} tokens.", param)

@@ -16,7 +16,7 @@ from tests.support.pooling_models import (
     qwen3_classifier,
 )
 
-QUERY, DOCUMENTS = "where is the rain t", [*TEXTS, "he pad token ends it<|endoftext|>"]
+QUERY, DOCUMENTS = "where is the rain ", [*TEXTS, "the pad token ends it<|endoftext|>"]
 
 
 @pytest.fixture(scope="module")
