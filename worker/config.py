@@ -25,9 +25,11 @@ class WorkerConfig:
     # None unless the device is a TPU.
     tpu: TpuTarget | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
-    quantization: Literal["int8"] | None = None
+    # What the matrices are quantized to while they load.
+    quantization: Literal["int8", "fp8"] | None = None
     # The devices that share one stage's weights, on all of its hosts together.
     tensor_parallel_size: int = 1
+    expert_parallel: bool = False
     hosts_per_stage: int = 1
     # This worker's place in the pipeline.
     stage: int = 0
@@ -44,7 +46,13 @@ class WorkerConfig:
 
     @property
     def weight_format(self) -> WeightFormat:
-        return WeightFormat(self.dtype, self.quantization, self.tensor_parallel_size)
+        return WeightFormat(
+            self.dtype,
+            self.quantization,
+            self.tensor_parallel_size,
+            self.device,
+            self.expert_parallel,
+        )
 
     @property
     def is_first_stage(self) -> bool:

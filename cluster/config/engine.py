@@ -23,6 +23,7 @@ from .compile_cache import make_compile_cache_config
 from .generation import GenerationConfig
 from .parallel import ParallelConfig, make_parallel_config
 from .pooling import read_model_spec
+from .quantization import online_quantization, with_kv_cache_dtype
 from .settings import Settings
 from .shapes import Sizer
 
@@ -73,8 +74,9 @@ class EngineConfig:
             device=parallel.device,
             tpu=parallel.target,
             dtype=parallel.dtype,
-            quantization=self.settings.quantization,
+            quantization=online_quantization(self.settings, self.spec),
             tensor_parallel_size=parallel.shards,
+            expert_parallel=parallel.expert_parallel,
             hosts_per_stage=parallel.hosts_per_stage,
             stage=rank // parallel.hosts_per_stage,
             num_stages=parallel.num_stages,
@@ -94,6 +96,7 @@ class EngineConfig:
             self.eos_tokens,
             str(self.parallel_config),
             settings.quantization,
+            settings.kv_cache_dtype,
             settings.mm_processor_kwargs,
             settings.enforce_eager,
             settings.check_recompilation,
@@ -147,7 +150,7 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
         files = replace(files, weights_name=_weights_name(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartError(f"config.json is not valid: {error}.") from None
-    return files, config, spec
+    return files, config, with_kv_cache_dtype(settings, spec)
 
 
 def _weights_name(config: dict[str, Any]) -> str | None:

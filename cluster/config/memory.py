@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from ...protos.shapes_pb2 import Shapes
-from ...worker.models.spec import ModelSpec
+from ...worker.models.spec import MlpSpec, ModelSpec, MoeSpec
 from ...worker.models.stages import stage_layers
-from ...worker.weights.formats import ITEM_BYTES, WeightFormat
+from ...worker.weights.formats import ITEM_BYTES, TPU_LANES, WeightFormat
 from ...worker.weights.sizing import kv_bytes_per_token, weight_bytes
 from .parallel import ParallelConfig
 
@@ -58,12 +58,15 @@ def stage_memories(
     embeddings = shapes.num_cached_tiles * shapes.tokens_per_tile * decoder.hidden_size * item
     device, dtype, shards = parallel_config.device, parallel_config.dtype, parallel_config.shards
     num_stages = parallel_config.num_stages
+    weight_format = WeightFormat(
+        dtype, quantization, shards, device, parallel_config.expert_parallel
+    )
 
     def memory(stage: int) -> DeviceMemory:
         layers = stage_layers(decoder.num_layers, num_stages, stage)
         is_first, is_last = stage == 0, stage == num_stages - 1
         return DeviceMemory(
-            weights=weight_bytes(spec, WeightFormat(dtype, quantization, shards), layers),
+            weights=weight_bytes(spec, weight_format, layers),
             tables=(embeddings if is_first else 0) + (slot_tables if is_last else 0),
             programs=_program_allowance(shapes),
             scratch=_scratch_allowance(spec, parallel_config, shapes),
@@ -84,8 +87,21 @@ def _scratch_allowance(spec: ModelSpec, parallel_config: ParallelConfig, shapes:
     Each logits processor makes a new array, and two steps are in flight.
     """
     decoder = spec.decoder
-    mlp_size = max(layer.mlp.intermediate_size for layer in decoder.layers)
-    width = 4 * decoder.hidden_size + 2 * mlp_size // parallel_config.shards
-    activations = shapes.token_buckets[-1] * width * 4
+    mlps = {layer.mlp for layer in decoder.layers}
+    mlp = max(_mlp_activations(each, decoder.hidden_size, parallel_config) for each in mlps)
+    activations = shapes.token_buckets[-1] * (4 * decoder.hidden_size + mlp) * 4
     logits = 0 if spec.pooling else shapes.row_buckets[-1] * decoder.vocab_size * 4
     return 256 * _MIB + activations + 8 * logits
+
+
+def _mlp_activations(mlp: MlpSpec, hidden_size: int, parallel_config: ParallelConfig) -> int:
+    """The values that one token has on a device, inside an MLP."""
+    if not isinstance(mlp, MoeSpec):
+        return 2 * mlp.intermediate_size // parallel_config.shards
+    width = mlp.intermediate_size // (
+        1 if parallel_config.expert_parallel else parallel_config.shards
+    )
+    # Each device has a row for each chosen expert, wherever that is: going in and coming out.
+    routed = mlp.top_k * 2 * (hidden_size + max(width, TPU_LANES))
+    shared = mlp.shared_expert
+    return routed + (_mlp_activations(shared, hidden_size, parallel_config) if shared else 0)

@@ -21,6 +21,8 @@ class ParallelConfig:
     tensor_parallel_size: int
     num_stages: int
     hosts_per_stage: int
+    # Whether each of a stage's devices has whole experts.
+    expert_parallel: bool = False
 
     @property
     def chips_per_worker(self) -> int:
@@ -81,6 +83,8 @@ class ParallelConfig:
             parts.append(f"tensor parallel size {self.tensor_parallel_size}")
         if self.hosts_per_stage > 1:
             parts[-1] += f" over {self.hosts_per_stage} hosts"
+        if self.expert_parallel:
+            parts.append("expert parallel")
         if self.num_stages > 1:
             parts.append(f"{self.num_stages} pipeline stages")
         return ", ".join(parts)
@@ -97,13 +101,21 @@ def make_parallel_config(settings: Settings) -> ParallelConfig:
     device = "cpu" if tpu is None or settings.device == "cpu" else "tpu"
     usual_dtype = "bfloat16" if device == "tpu" else "float32"
     dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
-    if settings.kv_cache_dtype not in ("auto", dtype):
+    if settings.kv_cache_dtype not in ("auto", "fp8", dtype):
         raise StartError(
             f"--kv-cache-dtype {settings.kv_cache_dtype} differs from the model's {dtype}. The "
-            f"cache has the type of the model: use --dtype {settings.kv_cache_dtype}."
+            f"cache is in fp8 or has the type of the model: use --dtype {settings.kv_cache_dtype}."
         )
     size, hosts = _on_slice(settings, tpu) if tpu else _on_cpus(settings)
-    return ParallelConfig(device, dtype, tpu, size, settings.pipeline_parallel_size, hosts)
+    return ParallelConfig(
+        device,
+        dtype,
+        tpu,
+        size,
+        settings.pipeline_parallel_size,
+        hosts,
+        settings.enable_expert_parallel,
+    )
 
 
 def tensor_parallel_sizes(tpu: Slice, stages: int) -> list[int]:

@@ -8,9 +8,10 @@ from ...protos.errors import StartError
 from ...protos.shapes_pb2 import Shapes
 from ...worker.backend.tpu.kernel_limits import PAGE_SIZES, fits_schedule
 from ...worker.models.spec import ModelSpec
-from ...worker.weights.sharding import ZEROS, stored_heads
+from .division import check_division, division_notices
 from .memory import DeviceMemory, machine_memory, stage_memories
-from .parallel import ParallelConfig, tensor_parallel_sizes
+from .parallel import ParallelConfig
+from .quantization import has_fp8_weights, kv_cache_notices, online_quantization
 from .settings import Settings
 
 
@@ -62,10 +63,15 @@ class Sizer:
     def choose(self) -> tuple[Shapes, list[str]]:
         """The table, and notices about what was lowered. Raises StartError."""
         self.check_division()
-        wanted, notices = self.wanted_context(), self.padded_heads()
+        wanted, notices = self.wanted_context(), self.notices()
         decoder = self.spec.decoder
+        if short := decoder.rope.short_context:
+            notices.append(
+                f"LongRoPE gives all requests its {'long' if wanted > short else 'short'} factors. "
+                f"A --max-model-len above {short:,} chooses the long ones."
+            )
         if (
-            self.settings.max_model_len is None
+            not self.settings.max_model_len
             and decoder.sliding_window == wanted < decoder.max_context
         ):
             notices.append(
@@ -84,38 +90,14 @@ class Sizer:
         return self.shapes(longest), notices
 
     def check_division(self) -> None:
-        """Refuses more stages than the model has layers, and more devices than it has heads."""
-        decoder, parallel_config = self.spec.decoder, self.parallel_config
-        if parallel_config.num_stages > decoder.num_layers:
-            raise StartError(
-                f"--pipeline-parallel-size {parallel_config.num_stages} exceeds the model's "
-                f"{decoder.num_layers} layers."
-            )
-        shards = parallel_config.shards
-        heads = min(layer.mixer.num_heads for layer in decoder.layers)
-        if shards <= heads:
-            return
-        working = f"{heads} or less"
-        if parallel_config.tpu:
-            sizes = tensor_parallel_sizes(parallel_config.tpu, parallel_config.num_stages)
-            working = " or ".join(str(size) for size in sizes if size <= heads)
-        raise StartError(
-            f"A tensor parallel size of {shards} exceeds the model's {heads} attention heads. "
-            f"Use --tensor-parallel-size {working}."
-        )
+        check_division(self.spec.decoder, self.parallel_config)
 
-    def padded_heads(self) -> list[str]:
-        """A notice, if heads of zeros take memory and time."""
-        shards = self.parallel_config.shards
-        for mixer in dict.fromkeys(layer.mixer for layer in self.spec.decoder.layers):
-            stored = stored_heads(mixer, shards)
-            if ZEROS in stored.queries:
-                return [
-                    f"The model's {mixer.num_heads} attention heads and {mixer.num_kv_heads} KV "
-                    f"heads do not divide among {shards} devices, so they are padded to "
-                    f"{len(stored.queries)} and {len(stored.kv)}."
-                ]
-        return []
+    def notices(self) -> list[str]:
+        """Those that hold for any context."""
+        return [
+            *division_notices(self.spec.decoder, self.parallel_config),
+            *kv_cache_notices(self.settings, self.spec, self.parallel_config),
+        ]
 
     def wanted_context(self) -> int:
         """--max-model-len, or else all that the model allows."""
@@ -129,7 +111,7 @@ class Sizer:
                 f"--max-model-len {asked} exceeds the model's {cause}. Use {limit} or less."
             )
         trained = self.spec.pooling and self.spec.pooling.max_seq_length
-        return asked or min(limit, trained or limit)
+        return asked or min(filter(None, (limit, trained, decoder.rope.short_context)))
 
     def longest_context(self) -> int:
         """The longest context up to the wanted one that fits, or 0."""
@@ -204,7 +186,8 @@ class Sizer:
         return shapes
 
     def memories(self, shapes: Shapes) -> list[DeviceMemory]:
-        return stage_memories(self.spec, self.parallel_config, self.settings.quantization, shapes)
+        quantization = online_quantization(self.settings, self.spec)
+        return stage_memories(self.spec, self.parallel_config, quantization, shapes)
 
     def budget(self) -> int:
         """The bytes that may be used of one TPU device, or of this machine."""
@@ -272,7 +255,8 @@ class Sizer:
             return ["another --num-gpu-blocks-override"]
         if self.parallel_config.device == "cpu":
             return ["a higher --gpu-memory-utilization"]
-        quantize = [] if self.settings.quantization else ["--quantization int8"]
+        is_quantized = self.settings.quantization or has_fp8_weights(self.spec)
+        quantize = [] if is_quantized else ["--quantization int8"]
         return [*quantize, "more chips (`podserve plan` names the slices that would do)"]
 
 

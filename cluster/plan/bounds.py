@@ -1,12 +1,14 @@
 """The least time that a step can take: its bytes or its FLOPs, at the chip's published peak."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
 from ...protos.buckets import bucket_for
 from ...worker.config import WorkerConfig
+from ...worker.models.spec import MoeSpec
 from ...worker.models.stages import output_weights
-from ...worker.models.weights import Weights, layer_weights
+from ...worker.models.weights import Weight, layer_weights
 from ...worker.weights.formats import ITEM_BYTES, WeightFormat
 from ...worker.weights.sharding import shard_shape
 from ..config.tpus import Chip
@@ -23,41 +25,64 @@ class StepBound:
     limited_by: str
 
 
-def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepBound]:
-    """For one stage, where a page of KV takes `page_bytes` of a device."""
-    shapes, decoder = config.shapes, config.spec.decoder
-    seqs, budget = shapes.max_num_seqs, shapes.max_num_batched_tokens
-    live_pages = min(shapes.num_pages - 1, seqs * shapes.pages_per_slot)
-    layers = {n: each for i in config.layers for n, each in layer_weights(decoder, i).items()}
-    layer_bytes, token_flops = _cost(layers, config.weight_format)
-    head = output_weights(config.spec) if config.is_last_stage else {}
-    head_bytes, row_flops = _cost(head, config.weight_format)
+@dataclass(frozen=True)
+class _Cost:
+    """The bytes of a device's shards, and the FLOPs of multiplying one row by their matrices."""
 
-    def bound(step: str, tokens: int, rows: int, kv_bytes: int = 0) -> StepBound:
-        moved = layer_bytes + head_bytes + kv_bytes
-        flops = token_flops * bucket_for(tokens, shapes.token_buckets)
-        flops += row_flops * bucket_for(rows, shapes.row_buckets)
+    bytes: float
+    flops: float
+
+
+def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepBound]:
+    """For one stage, where a page of KV takes `page_bytes` of a device.
+
+    A step reads the fewest experts when all of its tokens choose the same. For a model with
+    experts, one more bound has them choose evenly at random.
+    """
+    shapes, decoder, weight_format = config.shapes, config.spec.decoder, config.weight_format
+    seqs, budget = shapes.max_num_seqs, shapes.max_num_batched_tokens
+    live_bytes = min(shapes.num_pages - 1, seqs * shapes.pages_per_slot) * page_bytes
+    weights = {i: layer_weights(decoder, i).values() for i in config.layers}
+    dense = _cost((w for i in weights for w in weights[i] if not w.is_stacked), weight_format)
+    head = _cost(
+        output_weights(config.spec).values() if config.is_last_stage else (), weight_format
+    )
+    # For each layer with experts: the share of them that one token chooses, and the cost of all.
+    experts = [
+        (mlp.top_k / mlp.num_experts, _cost((w for w in weights[i] if w.is_stacked), weight_format))
+        for i in config.layers
+        if isinstance(mlp := decoder.layers[i].mlp, MoeSpec)
+    ]
+
+    def bound(step: str, tokens: int, rows: int, kv_bytes: int = 0, choices: int = 1) -> StepBound:
+        moved = dense.bytes + head.bytes + kv_bytes
+        moved += sum(cost.bytes * (1 - (1 - share) ** choices) for share, cost in experts)
+        flops = dense.flops * bucket_for(tokens, shapes.token_buckets)
+        flops += head.flops * bucket_for(rows, shapes.row_buckets)
+        flops += sum(cost.flops * share * tokens for share, cost in experts)
         seconds, limit = max(
             (moved / chip.device_bandwidth, "memory"), (flops / chip.device_flops, "compute")
         )
-        return StepBound(step, tokens, moved, flops, seconds, limit)
+        return StepBound(step, tokens, round(moved), round(flops), seconds, limit)
 
     if config.spec.pooling:
         return [bound("prefill", budget, 1)]
+    even = bound("decode, full batch and KV, even routing", seqs, seqs, live_bytes, choices=seqs)
     return [
         bound("decode, one sequence", 1, 1),
         bound("decode, full batch", seqs, seqs),
-        bound("decode, full batch and KV", seqs, seqs, live_pages * page_bytes),
+        bound("decode, full batch and KV", seqs, seqs, live_bytes),
+        *([even] if decoder.moes else []),
         bound("prefill", budget, 1),
     ]
 
 
-def _cost(weights: Weights, weight_format: WeightFormat) -> tuple[int, int]:
-    """The bytes of a device's shards, and the FLOPs of multiplying one row by their matrices."""
+def _cost(weights: Iterable[Weight], weight_format: WeightFormat) -> _Cost:
     size = flops = 0
-    for weight in weights.values():
-        for tensor in filter(None, weight_format.stored_as(weight)):
-            values = prod(shard_shape(tensor, weight_format.shards))
-            size += values * ITEM_BYTES[tensor.dtype]
-            flops += 2 * values if len(tensor.shape) == 2 else 0
-    return size, flops
+    for weight in weights:
+        values, scales = weight_format.stored_as(weight)
+        for tensor in filter(None, (values, scales)):
+            size += prod(shard_shape(tensor, weight_format.shards)) * ITEM_BYTES[tensor.dtype]
+        if len(values.shape) > 1:
+            flops += 2 * prod(shard_shape(values, weight_format.shards))
+    return _Cost(size, flops)

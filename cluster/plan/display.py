@@ -40,7 +40,11 @@ def _heading(report: PlanReport) -> str:
     parts = [f"{report.model} on {report.tpu}", report.dtype]
     if report.quantization:
         parts.append(f"{report.quantization} weights")
+    if report.kv_cache_dtype != report.dtype:
+        parts.append(f"{report.kv_cache_dtype} KV")
     parts.append(f"tensor parallel size {report.tensor_parallel_size}")
+    if report.expert_parallel:
+        parts.append("expert parallel")
     if report.pipeline_parallel_size > 1:
         parts.append(f"{report.pipeline_parallel_size} pipeline stages")
     if report.replicas_per_slice > 1:

@@ -10,6 +10,7 @@ from ...protos.shapes_pb2 import Shapes
 from ..config.engine import EngineConfig, read_model
 from ..config.memory import DeviceMemory
 from ..config.parallel import make_parallel_config
+from ..config.quantization import has_fp8_weights
 from ..config.settings import Settings
 from ..config.shapes import Sizer, gib
 from ..config.tpus import Slice
@@ -41,7 +42,9 @@ class PlanReport:
     tpu: str
     dtype: str
     quantization: str | None
+    kv_cache_dtype: str
     tensor_parallel_size: int
+    expert_parallel: bool
     pipeline_parallel_size: int
     replicas_per_slice: int
     slices: int | None
@@ -156,8 +159,10 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         model=settings.shown_model,
         tpu=tpu.name,
         dtype=parallel_config.dtype,
-        quantization=settings.quantization,
+        quantization="fp8" if has_fp8_weights(sizer.spec) else settings.quantization,
+        kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else parallel_config.dtype,
         tensor_parallel_size=parallel_config.tensor_parallel_size,
+        expert_parallel=parallel_config.expert_parallel,
         pipeline_parallel_size=parallel_config.num_stages,
         replicas_per_slice=per_slice,
         slices=None if settings.replicas == "auto" else -(-settings.replicas // per_slice),
@@ -175,7 +180,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         max_model_len=shapes.max_model_len,
         max_num_seqs=shapes.max_num_seqs,
         block_size=shapes.page_size,
-        notices=(*sizer.padded_heads(), *parallel_config.notices),
+        notices=(*sizer.notices(), *parallel_config.notices),
     )
 
 

@@ -11,7 +11,22 @@ from pathlib import Path
 import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 48}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_GRANITE = {"attention_multiplier": 0.2, "residual_multiplier": 0.7}
+_GRANITE |= {"embedding_multiplier": 3.0, "logits_scaling": 0.8}
+# What each family's tiny model has beside the sizes of all.
+FAMILIES = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "mixtral": _EXPERTS,
+    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40, "decoder_sparse_step": 2},
+    "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "granitemoe": _EXPERTS | _GRANITE,
+    "granitemoeshared": _EXPERTS | _GRANITE | {"shared_intermediate_size": 40},
+}
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -44,8 +59,9 @@ def _tiny_model(family, max_shard_size, overrides) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    extra = {"head_dim": 32} if family == "qwen3" else {}
-    config = AutoConfig.for_model(family, **(_TINY | extra | json.loads(overrides)))
+    config = AutoConfig.for_model(
+        family, **(_TINY | FAMILIES.get(family, {}) | json.loads(overrides))
+    )
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 from ..models.spec import MixerSpec
+from ..weights.formats import FP8, FP8_BITS, TPU_LANES
 from ..weights.sharding import stored_heads
-
-# A TPU stores rows of this many values.
-_TPU_LANES = 128
 
 
 @dataclass(frozen=True)
 class KvLayout:
     """The KV heads as they are stored, on all devices together.
 
-    They are those of `stored_heads`, each padded with zeros up to `head_dim`.
+    They are those of `stored_heads`, each padded with zeros up to `head_dim`. In FP8 a TPU
+    stores a wide head as several narrow ones, and gives each device an even number of them.
     """
 
     kv_heads: int
@@ -22,6 +21,12 @@ class KvLayout:
 
 
 def kv_layout(mixer: MixerSpec, device: str, dtype: str, shards: int) -> KvLayout:
-    kv_heads = len(stored_heads(mixer, shards).kv)
-    multiple = _TPU_LANES if device == "tpu" else 1
-    return KvLayout(kv_heads, -(-mixer.head_dim // multiple) * multiple, dtype)
+    kv_heads, head_dim = len(stored_heads(mixer, shards).kv), mixer.head_dim
+    if device != "tpu":
+        return KvLayout(kv_heads, head_dim, FP8_BITS if mixer.fp8_cache else dtype)
+    padded_dim = head_dim + -head_dim % TPU_LANES
+    if not mixer.fp8_cache:
+        return KvLayout(kv_heads, padded_dim, dtype)
+    if padded_dim == head_dim:
+        kv_heads, padded_dim = kv_heads * head_dim // TPU_LANES, TPU_LANES
+    return KvLayout(kv_heads + -kv_heads % (2 * shards), padded_dim, FP8)

@@ -1,8 +1,8 @@
 """The graphs that run a stage's layers.
 
-The layers are cut into blocks. Blocks with equal layer specs share one program, which is run
-with each block's weights and caches. Equal shapes are not enough for that: layers that differ
-only in a constant would give wrong text with no error.
+The layers are cut into blocks. Blocks with equal layer specs and formats of weights share one
+program, which is run with each block's weights and caches. Equal shapes are not enough for that:
+layers that differ only in a constant would give wrong text with no error.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from ..models.spec import LayerSpec
 from ..models.weights import layer_weights
 from .attention_metadata import AttentionMetadata, metadata_specs
 from .base import Backend
+from .experts import expert_weights
 from .tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 
 
@@ -53,19 +54,13 @@ class LayerGraphs:
         blocks = self._plan(tokens).groups[name]
 
         def model(
-            resident: Tensors, hidden: torch.Tensor, rotary: torch.Tensor, *metadata: torch.Tensor
+            resident: Tensors, hidden: torch.Tensor, rotary: torch.Tensor, *inputs: torch.Tensor
         ) -> tuple[torch.Tensor]:
-            def attend(
-                cache: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-            ) -> torch.Tensor:
-                out, resident[cache] = self._backend.attend(
-                    q, k, v, resident[cache], AttentionMetadata(*metadata)
-                )
-                return out
-
+            metadata = AttentionMetadata(*inputs)
             for index in blocks[0]:
-                cached = partial(attend, cache_name(index))
-                hidden = decoder.layer(self._spec, resident, index, hidden, rotary, cached)
+                attend = partial(self._attend, resident, metadata, index)
+                experts = partial(self._run_experts, resident, metadata, index)
+                hidden = decoder.layer(self._spec, resident, index, hidden, rotary, attend, experts)
             return (hidden,)
 
         inputs = (
@@ -78,15 +73,38 @@ class LayerGraphs:
         passes = tuple(dict(zip(names[0], each, strict=True)) for each in names)
         return Graph(name, tokens, model, inputs, reads, updates, passes)
 
+    def _attend(
+        self, resident: Tensors, metadata: AttentionMetadata, index: int, *qkv: torch.Tensor
+    ) -> torch.Tensor:
+        (q, k, v), cache = qkv, cache_name(index)
+        out, resident[cache] = self._backend.attend(q, k, v, resident[cache], metadata)
+        return out
+
+    def _run_experts(
+        self,
+        resident: Tensors,
+        metadata: AttentionMetadata,
+        index: int,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+    ) -> torch.Tensor:
+        rows = torch.arange(len(x), dtype=torch.int32, device=x.device).unsqueeze(1)
+        topk_ids = topk_ids.masked_fill(rows >= metadata.cu_q_lens[-1], -1)
+        name = f"layers.{index}.experts"
+        weights, specs = expert_weights(resident, name), expert_weights(self._weights(index), name)
+        return self._backend.run_experts(x, topk_ids, topk_weights, weights, specs)
+
     def _make_plan(self, tokens: int) -> BlockPlan:
         plan, depth = BlockPlan({}, []), self._backend.block_depth(tokens)
-        names: dict[tuple[LayerSpec, ...], str] = {}
+        names: dict[tuple[LayerSpec | TensorSpec, ...], str] = {}
         for start in self._config.layers[::depth]:
-            specs = self._spec.layers[start : start + depth]
+            block = range(start, start + depth)
+            specs = (*self._spec.layers[start : block.stop], *self._block_weights(block).values())
             name = names.setdefault(specs, f"model_{len(names)}" if names else "model")
             blocks = plan.groups.setdefault(name, [])
             plan.order.append((name, len(blocks)))
-            blocks.append(range(start, start + depth))
+            blocks.append(block)
         return plan
 
     def _layer_weights(self, index: int) -> dict[str, TensorSpec]:

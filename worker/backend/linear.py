@@ -10,6 +10,7 @@ from contextvars import ContextVar
 
 import torch
 
+from ..weights.quantization import dequantize
 from .tensors import Tensors, scales_name
 
 # [rows, inputs] by [outputs, inputs] to [rows, outputs].
@@ -35,9 +36,12 @@ def using_matmul(matmul: Matmul) -> Iterator[None]:
 
 def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
     """[..., inputs] to [..., outputs]."""
-    y = _matmul.get()(x.flatten(0, -2), weights[f"{name}.weight"])
-    if (scales := weights.get(scales_name(f"{name}.weight"))) is not None:
-        y = y * scales
+    matrix, scales = weights[f"{name}.weight"], weights.get(scales_name(f"{name}.weight"))
+    if scales is not None and scales.shape[1] > 1:
+        matrix, scales = dequantize(matrix, scales), None
+    y = _matmul.get()(x.flatten(0, -2), matrix)
+    if scales is not None:
+        y = (y * scales.squeeze(1)).to(x.dtype)
     if (bias := weights.get(f"{name}.bias")) is not None:
         y = y + bias
     return y.unflatten(0, x.shape[:-1])

@@ -1,6 +1,8 @@
 """Reads the keys of config.json that families share, and refuses what is not implemented."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...protos.errors import StartError
@@ -9,10 +11,11 @@ from .spec import (
     DenseMlpSpec,
     FullAttentionSpec,
     LayerSpec,
-    Llama3Scaling,
     MixerSpec,
     MlpSpec,
+    MoeSpec,
     RmsNormSpec,
+    RopeScaling,
     RopeSpec,
     VisionSpec,
 )
@@ -22,6 +25,8 @@ HfConfig = Mapping[str, Any]
 
 # The key that limits how far back each type of layer attends.
 _WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _VISION_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")
 
 
@@ -36,16 +41,28 @@ def read_attention(
     return FullAttentionSpec(heads, kv_heads, _read_head_dim(config), qkv_bias, out_bias, norm)
 
 
-def read_mlp(config: HfConfig, *, bias: bool = False) -> DenseMlpSpec:
+def read_mlp(
+    config: HfConfig, size_key: str = "intermediate_size", *, bias: bool = False
+) -> DenseMlpSpec:
     if config["hidden_act"] not in ("silu", "swish"):
         raise unsupported(f"hidden_act={config['hidden_act']!r}")
-    return DenseMlpSpec(_size("mlp_size", config["intermediate_size"]), bias)
+    return DenseMlpSpec(_size("mlp_size", config[size_key]), bias)
 
 
-def uniform_decoder(config: HfConfig, mixer: MixerSpec, mlp: MlpSpec) -> DecoderSpec:
+def read_moe(config: HfConfig, experts_key: str, size_key: str) -> MoeSpec:
+    experts = _size("num_experts", config[experts_key])
+    top_k = _size("num_experts_per_tok", config["num_experts_per_tok"])
+    if top_k > experts:
+        raise invalid(f"a token cannot have {top_k} of {experts} experts")
+    return MoeSpec(experts, top_k, read_mlp(config, size_key).intermediate_size)
+
+
+def uniform_decoder(
+    config: HfConfig, mixer: MixerSpec, mlp: MlpSpec, residual_scale: float = 1.0
+) -> DecoderSpec:
     """A decoder whose layers are all alike."""
     norm = _read_norm(config)
-    layer = LayerSpec(mixer_norm=norm, mixer=mixer, mlp_norm=norm, mlp=mlp)
+    layer = LayerSpec(norm, mixer, norm, mlp, residual_scale)
     theta = float(config["rope_parameters"]["rope_theta"])
     return DecoderSpec(
         layers=(layer,) * _size("num_layers", config["num_hidden_layers"]),
@@ -53,10 +70,20 @@ def uniform_decoder(config: HfConfig, mixer: MixerSpec, mlp: MlpSpec) -> Decoder
         rope=RopeSpec(mixer.head_dim, theta, _read_rope_scaling(config)),
         hidden_size=_size("hidden_size", config["hidden_size"]),
         vocab_size=_size("vocab_size", config["vocab_size"]),
-        max_context=_size("max_context", config["max_position_embeddings"]),
+        max_context=_read_max_context(config),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         sliding_window=_read_window(config),
     )
+
+
+def with_experts(dense: DecoderSpec, config: HfConfig, moe: MoeSpec) -> DecoderSpec:
+    """With `moe` for the MLP of every so many layers, but for those that are listed as dense."""
+    step = _size("decoder_sparse_step", config["decoder_sparse_step"])
+    layers = (
+        layer if (i + 1) % step or i in config["mlp_only_layers"] else replace(layer, mlp=moe)
+        for i, layer in enumerate(dense.layers)
+    )
+    return replace(dense, layers=tuple(layers))
 
 
 def read_tower(
@@ -68,6 +95,8 @@ def read_tower(
         raise unsupported(f"image_size={tile} with patch_size={patch}", "Supported: squares.")
     if tower["num_channels"] != 3:
         raise unsupported(f"num_channels={tower['num_channels']}", "Supported: 3.")
+    if decoder.embedding_scale != 1:
+        raise unsupported("images for a language model with an embedding_multiplier")
     if not 0 <= image_token_id < decoder.vocab_size:
         raise invalid(
             f"the image token {image_token_id} is outside the vocabulary of {decoder.vocab_size}"
@@ -127,18 +156,24 @@ def _read_window(config: HfConfig) -> int | None:
     return min((window for window in windows if window), default=None)
 
 
-def _read_rope_scaling(config: HfConfig) -> Llama3Scaling | None:
-    rope = config["rope_parameters"]
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise unsupported(f"partial_rotary_factor={rope['partial_rotary_factor']}")
+def _read_rope_scaling(config: HfConfig) -> RopeScaling | None:
+    rope, context = dict(config["rope_parameters"]), config["max_position_embeddings"]
     kind = rope.get("rope_type", "default")
+    if kind not in _ROPE_TYPES:
+        raise unsupported(f"the RoPE type {kind!r:.80}", f"Supported: {', '.join(_ROPE_TYPES)}.")
+    if rope.get("partial_rotary_factor", 1.0) != 1.0 and kind != "proportional":
+        raise unsupported(f"partial_rotary_factor={rope['partial_rotary_factor']}")
     if kind == "default":
         return None
-    if kind != "llama3":
-        raise unsupported(f"the RoPE scaling {kind!r}", "Supported: none, and llama3.")
-    return Llama3Scaling(
-        rope["factor"],
-        rope["low_freq_factor"],
-        rope["high_freq_factor"],
-        config.get("original_max_position_embeddings") or rope["original_max_position_embeddings"],
-    )
+    if original := config.get(_ORIGINAL_CONTEXT):
+        rope[_ORIGINAL_CONTEXT] = original
+    return RopeScaling(json.dumps(rope, sort_keys=True), context)
+
+
+def _read_max_context(config: HfConfig) -> int:
+    """As in vLLM, YaRN extends the context without a change of max_position_embeddings."""
+    rope, context = config["rope_parameters"], config["max_position_embeddings"]
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        original = config.get(_ORIGINAL_CONTEXT) or rope[_ORIGINAL_CONTEXT]
+        context = max(context, int(rope["factor"] * original))
+    return _size("max_context", context)

@@ -5,6 +5,7 @@ from typing import Any
 from .hf_config import HfConfig
 
 _SUB_CONFIGS = ("text_config", "vision_config")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 
 
 def with_overrides(config: HfConfig, overrides: HfConfig) -> dict[str, Any]:
@@ -13,4 +14,26 @@ def with_overrides(config: HfConfig, overrides: HfConfig) -> dict[str, Any]:
     for key in _SUB_CONFIGS:
         if key in config and key in overrides:
             merged[key] = with_overrides(config[key], overrides[key])
+    if any(key in overrides for key in _ROPE_KEYS):
+        merged = {key: value for key, value in merged.items() if key not in _ROPE_KEYS}
+        merged["rope_parameters"] = _merge_rope(config, overrides)
     return merged
+
+
+def _merge_rope(config: HfConfig, overrides: HfConfig) -> dict[str, Any]:
+    """RoPE has an old and a new spelling, and the file and the overrides may each use either.
+
+    A scaling replaces the file's, and keeps the file's base unless it has one of its own.
+    """
+
+    def scaling(source: HfConfig) -> dict[str, Any]:
+        return dict(source.get("rope_scaling") or source.get("rope_parameters") or {})
+
+    def base(source: HfConfig) -> float | None:
+        return scaling(source).get("rope_theta") or source.get("rope_theta")
+
+    replaces_scaling = "rope_scaling" in overrides or "rope_parameters" in overrides
+    theta = base(overrides) or base(config)
+    return scaling(overrides if replaces_scaling else config) | (
+        {"rope_theta": theta} if theta else {}
+    )

@@ -2,9 +2,22 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 
 from ...protos.errors import StartError
-from .families import idefics3, llama, llava, mistral, qwen2, qwen3
+from .families import (
+    granite_moe,
+    idefics3,
+    llama,
+    llava,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+)
+from .fp8_config import read_fp8_checkpoint
 from .hf_config import HfConfig, unsupported
 from .spec import DecoderSpec, ModelSpec
 
@@ -13,6 +26,11 @@ _TEXT_FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "mistral": mistral.read_decoder,
     "qwen2": qwen2.read_decoder,
     "qwen3": qwen3.read_decoder,
+    "mixtral": mixtral.read_decoder,
+    "qwen2_moe": qwen2_moe.read_decoder,
+    "qwen3_moe": qwen3_moe.read_decoder,
+    "granitemoe": granite_moe.read_decoder,
+    "granitemoeshared": granite_moe.read_decoder,
 }
 # Each is also given the decoder that its text_config describes.
 _VISION_FAMILIES: dict[str, Callable[[HfConfig, DecoderSpec], ModelSpec]] = {
@@ -39,10 +57,13 @@ def read_spec(raw: HfConfig) -> ModelSpec:
     _check_fixed_keys(raw.get("text_config") or {}, _FIXED_KEYS)
     _check_fixed_keys(raw.get("vision_config") or {}, _FIXED_KEYS | {"is_causal": False})
     _check_architectures(raw)
-    config = _with_defaults(raw)
-    if model_type in _VISION_FAMILIES:
-        return _VISION_FAMILIES[model_type](config, _read_decoder(config["text_config"]))
-    return ModelSpec(model_type, _read_decoder(config))
+    fp8 = read_fp8_checkpoint(raw) or read_fp8_checkpoint(raw.get("text_config") or {})
+    config, has_vision = _with_defaults(raw), model_type in _VISION_FAMILIES
+    decoder = _read_decoder(config["text_config"] if has_vision else config)
+    decoder = replace(decoder, fp8_checkpoint=fp8)
+    if has_vision:
+        return _VISION_FAMILIES[model_type](config, decoder)
+    return ModelSpec(model_type, decoder)
 
 
 def _read_decoder(config: HfConfig) -> DecoderSpec:
@@ -52,11 +73,6 @@ def _read_decoder(config: HfConfig) -> DecoderSpec:
 
 
 def _check_fixed_keys(raw: HfConfig, fixed: HfConfig) -> None:
-    if raw.get("quantization_config"):
-        raise unsupported(
-            "a checkpoint with a quantization_config",
-            "Serve the unquantized model, with --quantization int8 if it is too large.",
-        )
     for key, value in fixed.items():
         if raw.get(key) not in (value, None, {}, []):
             raise unsupported(
@@ -68,14 +84,14 @@ def _check_fixed_keys(raw: HfConfig, fixed: HfConfig) -> None:
 def _check_architectures(raw: HfConfig) -> None:
     for architecture in raw.get("architectures") or ():
         # A base model generates text if its embedding is tied, or its checkpoint has a head.
-        is_base = architecture.lower() == f"{raw['model_type']}model"
+        is_base = architecture.lower() == f"{raw['model_type']}model".replace("_", "")
         if not is_base and not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise unsupported(f"the architecture {architecture}", "It does not generate text.")
 
 
 def _with_defaults(raw: HfConfig) -> HfConfig:
     """A config.json omits the defaults of its family, and old ones spell RoPE otherwise."""
-    from transformers import CONFIG_MAPPING  # Slow to import, and a worker never needs it.
+    from transformers import CONFIG_MAPPING  # Slow to import, and a worker seldom needs it.
 
     try:
         return CONFIG_MAPPING[raw["model_type"]].from_dict(deepcopy(dict(raw))).to_dict()

@@ -1,25 +1,32 @@
 """The sizes and features of a model, as plain values. Nothing here needs torch."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 
 from .pooling.spec import PoolingSpec
 
 
 @dataclass(frozen=True)
-class Llama3Scaling:
-    """Llama 3's stretching of the slow rotary frequencies."""
+class RopeScaling:
+    """Any type of RoPE but the default. transformers computes its frequencies."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+    # The JSON of config.json's rope_parameters.
+    parameters: str
+    max_position_embeddings: int
 
 
 @dataclass(frozen=True)
 class RopeSpec:
     head_dim: int
     theta: float
-    scaling: Llama3Scaling | None = None
+    scaling: RopeScaling | None = None
+
+    @property
+    def short_context(self) -> int | None:
+        """For LongRoPE, the longest context that has the short factors."""
+        parameters = json.loads(self.scaling.parameters) if self.scaling else {}
+        is_long_rope = parameters.get("rope_type") == "longrope"
+        return parameters["original_max_position_embeddings"] if is_long_rope else None
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class FullAttentionSpec:
     out_bias: bool = False
     # Applied to each head of the queries and keys, before RoPE.
     qk_norm: RmsNormSpec | None = None
+    # What scores are multiplied by. None for the usual 1 / sqrt(head_dim).
+    scale: float | None = None
+    # Whether the KV cache is in FP8, with a scale for the layer's keys and one for its values.
+    fp8_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,9 +59,23 @@ class DenseMlpSpec:
     bias: bool = False
 
 
+@dataclass(frozen=True)
+class MoeSpec:
+    """A router gives each token `top_k` experts, which are dense MLPs, and a weight for each."""
+
+    num_experts: int
+    top_k: int
+    intermediate_size: int
+    # Whether the weights of the chosen experts are made to sum to 1.
+    renormalize: bool = True
+    # Every token goes through it too, weighted by a sigmoid if it has a gate.
+    shared_expert: DenseMlpSpec | None = None
+    has_shared_expert_gate: bool = False
+
+
 # The part of a layer that mixes tokens, and the part that transforms each token by itself.
 type MixerSpec = FullAttentionSpec
-type MlpSpec = DenseMlpSpec
+type MlpSpec = DenseMlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
@@ -61,6 +86,20 @@ class LayerSpec:
     mixer: MixerSpec
     mlp_norm: RmsNormSpec
     mlp: MlpSpec
+    # What the outputs of both parts are multiplied by.
+    residual_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Fp8Checkpoint:
+    """Which matrices a checkpoint has in FP8, and how they are scaled."""
+
+    # The rows and the columns that share a scale. None for all of them.
+    block: tuple[int | None, int | None]
+    # Patterns for the start of a module's name.
+    targets: tuple[str, ...]
+    ignored: tuple[str, ...]
+    has_kv_scales: bool
 
 
 @dataclass(frozen=True)
@@ -75,16 +114,28 @@ class DecoderSpec:
     vocab_size: int
     max_context: int
     tied_embeddings: bool = False
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
     # Windowed attention is not implemented. Within the window it equals full attention, so the
     # context may be this long and no longer.
     sliding_window: int | None = None
     # What the checkpoint's names of the decoder's tensors, and of the output head, may start with.
     prefixes: tuple[str, ...] = ("model.",)
     head_prefixes: tuple[str, ...] = ("",)
+    fp8_checkpoint: Fp8Checkpoint | None = None
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def moes(self) -> list[MoeSpec]:
+        """Its distinct mixtures of experts."""
+        return list(dict.fromkeys(x.mlp for x in self.layers if isinstance(x.mlp, MoeSpec)))
+
+    def with_fp8_cache(self, is_fp8: bool) -> "DecoderSpec":
+        layers = (replace(x, mixer=replace(x.mixer, fp8_cache=is_fp8)) for x in self.layers)
+        return replace(self, layers=tuple(layers))
 
     @property
     def embedding_names(self) -> tuple[str, ...]:

@@ -17,9 +17,9 @@ from ..models.weights import embedding_weights, head_weights
 from ..sampling import logits_processors, ops
 from ..sampling.logprobs import compute_logprobs
 from ..weights.loader import reshard_graph, resharded_specs
-from . import self_check
 from .image_encoder import encoder_graph
 from .pooler import pool_graph, pooler_state
+from .self_check.checks import CHECKS, check_table
 
 _Outputs = tuple[torch.Tensor, ...]
 
@@ -57,7 +57,7 @@ class Graphs:
     def startup_table(self) -> list[tuple[str, int]]:
         """The graphs that run only while a worker loads. Each has a number in place of a size."""
         config = self._config
-        checks = self_check.check_table(config) if self.backend.needs_self_check else []
+        checks = check_table(config) if self.backend.needs_self_check else []
         return checks + [("reshard", number) for number in range(len(resharded_specs(config)))]
 
     def table(self) -> list[tuple[str, int]]:
@@ -79,6 +79,8 @@ class Graphs:
     def build(self, name: str, size: int) -> Graph:
         if name.startswith("model"):
             return self.layers.build(name, size)
+        if name in CHECKS:
+            return CHECKS[name].graph(self._config, size)
         return getattr(self, f"_{name}")(size)
 
     def weights(self) -> dict[str, TensorSpec]:
@@ -120,7 +122,7 @@ class Graphs:
         def embed(resident: Tensors, packed: torch.Tensor) -> _Outputs:
             ids, slots, image_rows = packed.unbind()
             samples = resident["last_samples"].index_select(0, slots.clamp(min=0))
-            hidden = decoder.embed(resident, torch.where(slots < 0, ids, samples))
+            hidden = decoder.embed(self._spec, resident, torch.where(slots < 0, ids, samples))
             if images:
                 embeddings = resident["image_cache"].index_select(0, image_rows.clamp(min=0))
                 hidden = torch.where(image_rows.unsqueeze(1) < 0, hidden, embeddings)
@@ -138,12 +140,6 @@ class Graphs:
 
     def _reshard(self, number: int) -> Graph:
         return reshard_graph(self._config, number)
-
-    def _check_collectives(self, number: int) -> Graph:
-        return self_check.collectives_graph(self._config, number)
-
-    def _check_attention(self, number: int) -> Graph:
-        return self_check.attention_graph(self._config, number)
 
     def _rows(self, tokens: int) -> Graph:
         """Gathers hidden states. One size of result keeps token and row buckets independent."""

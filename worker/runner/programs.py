@@ -19,7 +19,7 @@ from ..backend.tensors import Graph
 from ..config import WorkerConfig
 from ..weights.loader import load_weights
 from .graphs import Graphs
-from .self_check import check_device
+from .self_check.checks import check_device
 
 # (what is being done, how many are done, how many there are)
 ReportProgress = Callable[[str, int, int], None]

@@ -10,7 +10,13 @@ from ...protos.errors import StartError
 from .safetensors_file import PARALLEL_RANGES, RANGE_BYTES, SafetensorsFile
 from .weight_files import WeightFiles
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.half, "BF16": torch.bfloat16}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.half,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
 
 
 class Checkpoint(WeightFiles):
@@ -19,11 +25,19 @@ class Checkpoint(WeightFiles):
     def shape(self, name: str) -> tuple[int, ...]:
         return self.file_of(name).entries[name].shape
 
-    def read(self, name: str, part: slice = slice(None)) -> torch.Tensor:
-        """Those rows of a tensor, in the checkpoint's dtype. The others are never fetched."""
+    def is_fp8(self, name: str) -> bool:
+        return _dtype_of(self.file_of(name), name) == torch.float8_e4m3fn
+
+    def read(self, name: str, part: slice = slice(None), index: int | None = None) -> torch.Tensor:
+        """Those rows of a tensor, or of `tensor[index]`, in the checkpoint's dtype.
+
+        The others are never fetched.
+        """
         file = self.file_of(name)
         entry, dtype = file.entries[name], _dtype_of(file, name)
-        shape = entry.shape or (1,)
+        whole = entry.shape if index is None else entry.shape[1:]
+        offset = entry.start + (index or 0) * math.prod(whole) * dtype.itemsize
+        shape = whole or (1,)
         rows = range(shape[0])[part]
         if rows.step != 1:
             raise ValueError(f"Rows are read in one run, not by {part}")
@@ -36,7 +50,7 @@ class Checkpoint(WeightFiles):
 
         def fetch(first: int) -> None:
             count = min(rows_per_range, len(rows) - first)
-            start = entry.start + rows[first] * row_bytes
+            start = offset + rows[first] * row_bytes
             data = file.read(range(start, start + count * row_bytes))
             target[first : first + count] = np.frombuffer(data, np.uint8).reshape(count, -1)
 
@@ -45,7 +59,7 @@ class Checkpoint(WeightFiles):
         else:
             with ThreadPoolExecutor(PARALLEL_RANGES) as pool:
                 list(pool.map(fetch, range(0, len(rows), rows_per_range)))
-        return out if entry.shape else out[0]
+        return out if whole else out[0]
 
 
 def _dtype_of(file: SafetensorsFile, name: str) -> torch.dtype:
@@ -53,7 +67,7 @@ def _dtype_of(file: SafetensorsFile, name: str) -> torch.dtype:
     if entry.dtype not in _DTYPES:
         raise StartError(
             f"{name} in {file.url} is stored as {entry.dtype}. Use a checkpoint in bfloat16, "
-            "float16 or float32; --quantization int8 quantizes it while loading."
+            "float16, float32 or FP8 (e4m3); --quantization int8 quantizes it while loading."
         )
     dtype = _DTYPES[entry.dtype]
     if entry.end - entry.start != math.prod(entry.shape) * dtype.itemsize:

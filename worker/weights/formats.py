@@ -1,13 +1,20 @@
-"""How a declared weight is stored on the device: plain, or in int8. Nothing here needs torch."""
+"""How a declared weight is stored on the device: plain, int8 or FP8. Nothing here needs torch."""
 
 from dataclasses import dataclass
+from math import gcd
 
 import numpy as np
 
 from ..models.weights import Axes, Weight
 from .sharding import ZEROS, stored_heads
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+FP8 = "float8_e4m3fn"
+# How a CPU stores FP8 values that its kernels read in loops.
+FP8_BITS = "uint8"
+FP8_MAX = 448
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, FP8: 1, FP8_BITS: 1}
+# A TPU stores rows of this many values.
+TPU_LANES = 128
 
 
 @dataclass(frozen=True)
@@ -22,28 +29,75 @@ class StoredTensor:
 @dataclass(frozen=True)
 class WeightFormat:
     dtype: str
+    # What the matrices are quantized to while they load.
     quantization: str | None
     # The devices among which a stage's weights are cut.
     shards: int
+    device: str
+    # Whether a device has whole experts, or a part of each.
+    expert_parallel: bool
 
     def stored_as(self, weight: Weight) -> tuple[StoredTensor, StoredTensor | None]:
-        """The weight's values, and if they are quantized, the scale of each row."""
+        """The weight's values, and their scales if they are quantized.
+
+        A matrix is [..., outputs, inputs], and its scales are [..., outputs, blocks of inputs].
+        Where `is_transposed` says so, both have those two axes the other way round.
+        """
         shape = tuple(len(self.sources(weight, axis)) for axis in range(len(weight.shape)))
-        if not (self.quantization and weight.is_matrix):
-            return StoredTensor(shape, self.dtype, weight.axes), None
-        scales = StoredTensor(shape[:1], self.dtype, weight.axes[:1])
-        return StoredTensor(shape, "int8", weight.axes), scales
+        axes = tuple(name if self._is_cut(name) else None for name in weight.axes)
+        quantization = "fp8" if weight.fp8_block else weight.is_matrix and self.quantization
+        if not quantization:
+            dtype = "float32" if weight.is_kv_scale else self.dtype
+            return self._tensor(weight, shape, dtype, axes), None
+        fp8 = FP8_BITS if weight.is_stacked and self.device == "cpu" else FP8
+        blocks = shape[-1] // self.block_width(weight)
+        scale_axes = (*axes[:-1], axes[-1] if blocks > 1 else None) if axes else ()
+        scale_dtype = "float32" if weight.fp8_block or weight.is_stacked else self.dtype
+        return (
+            self._tensor(weight, shape, fp8 if quantization == "fp8" else "int8", axes),
+            self._tensor(weight, (*shape[:-1], blocks), scale_dtype, scale_axes),
+        )
+
+    def is_transposed(self, weight: Weight) -> bool:
+        """The TPU's grouped product takes each expert as [inputs, outputs]."""
+        return weight.is_stacked and self.device == "tpu"
+
+    def block_width(self, weight: Weight) -> int:
+        """How many stored inputs share a scale.
+
+        A block of the checkpoint is divided where a head or a device's share ends inside it.
+        """
+        inputs, name = len(self.sources(weight, -1)), weight.axes[-1] if weight.axes else None
+        if not (weight.fp8_block and (block := weight.fp8_block[1])):
+            return inputs
+        if name == "heads":
+            assert weight.mixer is not None
+            return gcd(block, weight.mixer.head_dim)
+        return gcd(block, inputs // self.shards if self._is_cut(name) else inputs)
 
     def sources(self, weight: Weight, axis: int) -> np.ndarray:
         """For each place along an axis of the stored tensor: the checkpoint's, or ZEROS."""
         size, name = weight.shape[axis], weight.axes[axis] if weight.axes else None
         if axis == 0 and weight.rows:
             return np.array(weight.rows)
-        if name == "mlp":
-            return np.pad(np.arange(size), (0, -size % self.shards), constant_values=ZEROS)
+        if name in ("mlp", "expert_mlp"):
+            multiple = self.shards if self._is_cut(name) else 1
+            # A TPU would pad an expert's rows anyway, and the kernel wants whole ones.
+            multiple *= TPU_LANES if self.is_transposed(weight) else 1
+            return np.pad(np.arange(size), (0, -size % multiple), constant_values=ZEROS)
         if name not in ("heads", "kv_heads"):
             return np.arange(size)
         assert weight.mixer is not None
         stored, head_dim = stored_heads(weight.mixer, self.shards), weight.mixer.head_dim
         heads = np.array(stored.queries if name == "heads" else stored.kv)[:, None]
         return np.where(heads == ZEROS, ZEROS, heads * head_dim + np.arange(head_dim)).ravel()
+
+    def _is_cut(self, axis: str | None) -> bool:
+        return axis not in (None, "expert_mlp" if self.expert_parallel else "experts")
+
+    def _tensor(
+        self, weight: Weight, shape: tuple[int, ...], dtype: str, axes: Axes
+    ) -> StoredTensor:
+        if self.is_transposed(weight):
+            shape, axes = (shape[0], shape[2], shape[1]), (axes[0], axes[2], axes[1])
+        return StoredTensor(shape, dtype, axes)

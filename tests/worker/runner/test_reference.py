@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -25,6 +26,10 @@ MODELS = {
     "mistral": lambda: tiny_model("mistral", max_shard_size="100KB", num_key_value_heads=1),
     "qwen2": lambda: tiny_model("qwen2", tie_word_embeddings=True, num_hidden_layers=4),
     "qwen3": lambda: tiny_model("qwen3"),
+    "mixtral": lambda: tiny_model("mixtral"),
+    "qwen2_moe": lambda: tiny_model("qwen2_moe"),
+    "qwen3_moe": lambda: tiny_model("qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1]),
+    "granitemoeshared": lambda: tiny_model("granitemoeshared", tie_word_embeddings=True),
     # Heads of 64, and an MLP of an odd width.
     "wide": lambda: tiny_model(
         "qwen2", hidden_size=256, intermediate_size=301, tie_word_embeddings=True
@@ -56,9 +61,8 @@ def assert_equals_transformers(name, job):
 def test_each_family_equals_transformers_alone_and_in_a_batch(name):
     engine = engine_for(name, max_num_batched_tokens=16)
     alone = engine.generate(Job(random_ids(70), 6, WITH_LOGPROBS))
-    batch = engine.generate(
-        *(Job(random_ids(n), 8, WITH_LOGPROBS) for n in (1, 17, 45, 33)), poison=True
-    )
+    jobs = (Job(random_ids(n), 8, WITH_LOGPROBS) for n in (1, 17, 45, 33))
+    batch = engine.generate(*jobs, chunk=cycle((16, 5, 11, 1, 7)).__next__, poison=True)
     for job in (*alone, *batch):
         assert_equals_transformers(name, job)
 

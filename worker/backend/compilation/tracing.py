@@ -22,6 +22,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from ....protos.errors import StartError
+from ...weights.formats import FP8
 from ..environment import TRACING_ENVIRONMENT
 from ..tensors import TensorSpec, dtype_name, to_numpy, torch_dtype
 
@@ -66,10 +67,8 @@ def trace(
 ) -> TracedFunction:
     """One thread at a time may call this."""
     xla = _open_torch_xla()
-    from torch_xla.core.xla_builder import create_placeholder_tensor
-
     xla._xla_set_mat_mul_precision(matmul_precision)
-    arguments = [create_placeholder_tensor(spec.shape, torch_dtype(spec.dtype)) for spec in specs]
+    arguments = list(map(_placeholder, specs))
     _kernel_calls.set(calls := [])
     with torch.no_grad():
         outputs = list(function(*arguments))
@@ -97,6 +96,14 @@ def call_jax(kernel: Kernel, *tensors: torch.Tensor) -> list[torch.Tensor]:
         list(tensors), target, shapes, dtypes, has_side_effect, backend_config, api_version,
         attributes,
     )  # fmt: skip
+
+
+def _placeholder(spec: TensorSpec) -> torch.Tensor:
+    """As torch_xla's `create_placeholder_tensor`, which lacks FP8."""
+    from torch_xla.core.xla_builder import Op, mkshape
+
+    name = "f8e4m3fn" if spec.dtype == FP8 else Op.from_torch_type(torch_dtype(spec.dtype))
+    return _open_torch_xla()._xla_create_placeholder_tensor(mkshape(name, spec.shape).shape)
 
 
 def _shape_of(tensor: torch.Tensor) -> ShapedArray:

@@ -12,6 +12,8 @@ from jax import Array, lax
 
 from ....protos.shapes_pb2 import Shapes
 from ..kv_layout import KvLayout
+from .indexing import ceil_div, find_owners, take
+from .storage import from_stored, to_stored
 
 # A pass of the prefill loop takes this many queries of one sequence, against this many keys.
 _PREFILL_QUERIES, _PREFILL_KEYS = 128, 256
@@ -71,7 +73,7 @@ def _write(cache: Array, k: Array, v: Array, slot_mapping: Array) -> Array:
     _, _, heads, page_size, head_dim = cache.shape
     page, offset = lax.div(slot_mapping, page_size), lax.rem(slot_mapping, page_size)
     rows = (page[:, None] * 2 * heads + jnp.arange(2 * heads)) * page_size + offset[:, None]
-    values = jnp.concatenate([k, v], axis=1).reshape(-1, head_dim)
+    values = to_stored(jnp.concatenate([k, v], axis=1).reshape(-1, head_dim), cache.dtype)
     target = cache.reshape(-1, head_dim).at[rows.reshape(-1)]
     written = target.set(values, mode="promise_in_bounds", wrap_negative_indices=False)
     return written.reshape(cache.shape)
@@ -85,10 +87,10 @@ def _prefill(queries: Array, cache: Array, seqs: _Sequences) -> Array:
     width = pages * page_size
     # A sequence's last tile may overhang the batch.
     queries = jnp.pad(queries, ((0, rows), (0, 0), (0, 0), (0, 0)))
-    tiles = jnp.where(seqs.num_keys > 0, _blocks(seqs.num_rows, rows), 0)
+    tiles = jnp.where(seqs.num_keys > 0, ceil_div(seqs.num_rows, rows), 0)
 
     def tile(number: Array, out: Array) -> Array:
-        seq, index = _owner(tiles, number)
+        seq, index = find_owners(tiles, number)
         start, num_keys = seqs.starts[seq] + index * rows, seqs.num_keys[seq]
         position = num_keys - seqs.num_rows[seq] + index * rows
         last_keys = jnp.minimum(position + jnp.arange(rows * group) // group, num_keys - 1)
@@ -112,7 +114,7 @@ def _prefill(queries: Array, cache: Array, seqs: _Sequences) -> Array:
 
         zeros = jnp.zeros((heads, rows * group, 1))
         empty = (zeros + _NO_SCORE, zeros, jnp.zeros_like(q))
-        _, total, summed = lax.fori_loop(0, _blocks(last_keys[-1] + 1, width), block, empty)
+        _, total, summed = lax.fori_loop(0, ceil_div(last_keys[-1] + 1, width), block, empty)
         # Rows past the sequence's end are overwritten by the next one, or are padding.
         attended = (summed / total).reshape(heads, rows, group, head_dim).swapaxes(0, 1)
         return lax.dynamic_update_slice_in_dim(out, attended, start, 0)
@@ -131,24 +133,24 @@ def _decode(queries: Array, cache: Array, seqs: _Sequences) -> Array:
     page_size = cache.shape[3]
     pages = max(1, _DECODE_BLOCK // page_size)
     count = max(1, min(tokens * _DECODE_KEYS_PER_ROW, _DECODE_KEYS) // (pages * page_size))
-    queries, blocks = _take(queries, seqs.starts), _blocks(seqs.num_keys, pages * page_size)
+    queries, blocks = take(queries, seqs.starts), ceil_div(seqs.num_keys, pages * page_size)
     every_head = jnp.broadcast_to(jnp.arange(heads)[:, None, None], (heads, 1, group))
 
     def some_blocks(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         best, total, summed = carry
-        seq, index = _owner(blocks, number * count + jnp.arange(count))
+        seq, index = find_owners(blocks, number * count + jnp.arange(count))
         numbers = index[:, None] * pages + jnp.arange(pages)
         chosen = seqs.page_indices.at[seq[:, None], numbers].get(mode="clip")
         # [blocks, kv_heads, pages, group, page_size, head_dim]
         k, v = (_read(cache, chosen[:, None, :, None], p, every_head) for p in (_KEYS, _VALUES))
         keys = numbers[:, None, :, None, None] * page_size + jnp.arange(page_size)
-        is_live = keys < _take(seqs.num_keys, seq).reshape(-1, 1, 1, 1, 1)
+        is_live = keys < take(seqs.num_keys, seq).reshape(-1, 1, 1, 1, 1)
         # The barriers keep each of the two sums an operation of its own, which XLA vectorizes.
-        scores = lax.optimization_barrier((k * _take(queries, seq)[:, :, None, :, None]).sum(-1))
+        scores = lax.optimization_barrier((k * take(queries, seq)[:, :, None, :, None]).sum(-1))
         scores = jnp.where(is_live, scores, -jnp.inf)
         new_best = best.at[seq].max(_max(scores, (2, 4)), mode="promise_in_bounds")
         # The exponential too: fused with the mask, it is computed one element at a time.
-        scores = lax.optimization_barrier(scores - _take(new_best, seq)[:, :, None, :, None])
+        scores = lax.optimization_barrier(scores - take(new_best, seq)[:, :, None, :, None])
         weights = lax.optimization_barrier(jnp.exp(scores))[..., None]
         # What lies past the sequence's end may be NaN, which a weight of 0 would not cancel.
         by_page = lax.optimization_barrier(jnp.where(weights > 0, v * weights, 0).sum(-2))
@@ -159,26 +161,14 @@ def _decode(queries: Array, cache: Array, seqs: _Sequences) -> Array:
 
     zeros = jnp.zeros(queries.shape[:-1])
     empty = (zeros + _NO_SCORE, zeros, jnp.zeros_like(queries))
-    _, total, summed = lax.fori_loop(0, _blocks(blocks.sum(), count), some_blocks, empty)
+    _, total, summed = lax.fori_loop(0, ceil_div(blocks.sum(), count), some_blocks, empty)
     return summed / total[..., None]
 
 
 def _read(cache: Array, pages: Array, part: int, heads: Array) -> Array:
     """[..., page_size, head_dim] in float32, for pages and heads that broadcast to [...]."""
     rows = (pages * 2 + part) * cache.shape[2] + heads
-    return _take(cache.reshape(-1, *cache.shape[3:]), rows).astype(jnp.float32)
-
-
-def _owner(counts: Array, numbers: Array) -> tuple[Array, Array]:
-    """For items in order, of which each sequence has `counts`: whose each is, and which of its."""
-    seqs = jnp.arange(len(counts))
-    firsts = jnp.where(seqs < seqs[:, None], counts, 0).sum(-1)
-    owners = (firsts[1:] <= numbers[..., None]).sum(-1)
-    return owners, numbers - _take(firsts, owners)
-
-
-def _take(array: Array, indices: Array) -> Array:
-    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return from_stored(take(cache.reshape(-1, *cache.shape[3:]), rows))
 
 
 def _max(x: Array, axes: tuple[int, ...]) -> Array:
@@ -189,7 +179,3 @@ def _max(x: Array, axes: tuple[int, ...]) -> Array:
 
     largest = flip(lax.bitcast_convert_type(x, jnp.int32)).max(axes)
     return lax.bitcast_convert_type(flip(largest), jnp.float32)
-
-
-def _blocks(count: Array, size: int) -> Array:
-    return lax.div(count + size - 1, size)

@@ -10,8 +10,10 @@ import torch
 
 from ..base import Backend
 from ..distributed import Rendezvous, join_hosts, use_as_many_cores_as_each_host, use_gloo
+from ..experts import GroupedMatmul
 from ..kv_layout import KvLayout
 from . import attention
+from .grouped_matmul import grouped_matmul
 
 _FEW_ROWS, _MATRIX_PARTS = 32, 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -39,6 +41,10 @@ class CpuBackend(Backend):
     @property
     def attention_kernel(self) -> Callable[..., Any]:
         return attention.paged_attention
+
+    @property
+    def grouped_matmul_kernel(self) -> GroupedMatmul:
+        return grouped_matmul
 
     def cache_shape(self, kv: KvLayout) -> tuple[int, ...]:
         return attention.cache_shape(self.config.shapes, kv)

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import tokamax
 from jax.experimental.pallas import tpu as pltpu
 from tokamax._src.ops.batched_rpa.kernel import configs, tuning
 from tokamax._src.ops.batched_rpa.pallas_mosaic_tpu import Config
 from tokamax.ops import ragged_paged_attention
+
+from .tokamax_context import tokamax_context
 
 # The share of vector memory that tokamax lets its own estimate reach.
 _VMEM_SHARE = 0.8
@@ -30,21 +31,16 @@ def paged_attention(
 ) -> tuple[jax.Array, jax.Array]:
     """No sequence may read a page that another writes in the same step."""
     tokens, heads, head_dim = q.shape
-    decode_blocks, prefill_blocks = block_sizes(q, k, page_size=cache.shape[1])
     # The kernel's buffers keep the rows of earlier sequences. It masks their keys, but multiplies
     # their values by 0. So a NaN moves from the value to its key, and harms only its own sequence.
     is_finite = jnp.isfinite(v)
     k, v = jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)
+    k, v = k.astype(cache.dtype), v.astype(cache.dtype)
+    decode_blocks, prefill_blocks = block_sizes(q, k, page_size=cache.shape[1])
     # Sinks of no weight. With sinks, the kernel clears its sums between sequences. Without, it
     # multiplies them by 0, which would hand a NaN on.
     sinks = jnp.full(heads, -jnp.inf, jnp.float32)
-    with (
-        # Otherwise tokamax asks for this process's devices, and refuses unless they are TPUs.
-        tokamax.config.cross_compile(True),
-        tokamax.config.ignore_autotuning_cache(True),
-        # A TPU multiplies float32 in bfloat16 unless told otherwise.
-        jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"),
-    ):
+    with tokamax_context(q.dtype):
         out, cache, *_ = ragged_paged_attention(
             q,
             k,

@@ -6,6 +6,7 @@ from typing import Any
 from ...weights.formats import ITEM_BYTES
 from ..base import Backend
 from ..distributed import Rendezvous
+from ..experts import GroupedMatmul
 from ..kv_layout import KvLayout
 from .devices import open_tpu
 
@@ -24,6 +25,12 @@ class TpuBackend(Backend):
         from .attention import paged_attention
 
         return paged_attention
+
+    @property
+    def grouped_matmul_kernel(self) -> GroupedMatmul:
+        from .grouped_matmul import grouped_matmul
+
+        return grouped_matmul
 
     def cache_shape(self, kv: KvLayout) -> tuple[int, ...]:
         """[pages, page_size, words, values in a word, head_dim].

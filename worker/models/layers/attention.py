@@ -4,6 +4,7 @@ import torch
 
 from ...backend.linear import linear
 from ...backend.tensors import Tensors
+from ...weights.formats import FP8_MAX
 from ..spec import FullAttentionSpec
 from .norm import rms_norm
 from .rotary import rotate
@@ -17,9 +18,22 @@ def project_qkv(
     if spec.qk_norm:
         q = rms_norm(spec.qk_norm, q, weights[f"{name}.q_norm"])
         k = rms_norm(spec.qk_norm, k, weights[f"{name}.k_norm"])
-    return rotate(q, rotary), rotate(k, rotary), v
+    q, k = rotate(q, rotary), rotate(k, rotary)
+    if spec.scale is not None:
+        # The kernels divide by the root of the head's size.
+        q = (q.float() * (spec.scale * spec.head_dim**0.5)).to(q.dtype)
+    if spec.fp8_cache:
+        # The kernels round to FP8, which has NaN in place of what is out of its range.
+        k_scale, v_scale = weights[f"{name}.k_scale"], weights[f"{name}.v_scale"]
+        q = (q * k_scale).to(q.dtype)
+        k, v = ((x / scale).clamp(-FP8_MAX, FP8_MAX) for x, scale in ((k, k_scale), (v, v_scale)))
+    return q, k, v
 
 
-def project_output(weights: Tensors, name: str, attended: torch.Tensor) -> torch.Tensor:
+def project_output(
+    spec: FullAttentionSpec, weights: Tensors, name: str, attended: torch.Tensor
+) -> torch.Tensor:
     """[tokens, heads, head_dim] to [tokens, hidden]."""
+    if spec.fp8_cache:
+        attended = (attended * weights[f"{name}.v_scale"]).to(attended.dtype)
     return linear(attended.reshape(len(attended), -1), weights, f"{name}.out")

@@ -1,28 +1,46 @@
 """Rotary position embeddings."""
 
-import math
+import json
 
 import torch
 
-from ..spec import Llama3Scaling, RopeSpec
+from ..hf_config import invalid
+from ..spec import RopeScaling, RopeSpec
 
 
 def rotary_table(spec: RopeSpec, length: int) -> torch.Tensor:
     """[length, head_dim] in float32: for each position the cosines, then the sines."""
     exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
-    frequencies = 1.0 / spec.theta**exponents
+    frequencies, factor = 1.0 / spec.theta**exponents, 1.0
     if spec.scaling:
-        frequencies = _stretch(frequencies, spec.scaling)
+        frequencies, factor = _scaled_frequencies(spec.scaling, spec.head_dim, length)
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
 
 
-def _stretch(frequencies: torch.Tensor, scaling: Llama3Scaling) -> torch.Tensor:
-    """Slows the frequencies that made few turns in the original context, and blends in between."""
-    turns = scaling.original_context * frequencies / (2 * math.pi)
-    band = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-    return (1 - kept) * frequencies / scaling.factor + kept * frequencies
+def _scaled_frequencies(
+    scaling: RopeScaling, head_dim: int, length: int
+) -> tuple[torch.Tensor, float]:
+    """Those of a sequence of `length`, and what the cosines and sines are multiplied by."""
+    # These take a second to import, which a model without scaling is spared.
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parameters = json.loads(scaling.parameters)
+    config = LlamaConfig.from_dict(
+        {
+            "head_dim": head_dim,
+            "max_position_embeddings": scaling.max_position_embeddings,
+            "rope_parameters": parameters,
+        }
+    )
+    try:
+        frequencies, factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise invalid(f"rope_parameters {scaling.parameters:.200}: {error}") from None
+    if not frequencies.isfinite().all():
+        raise invalid(f"rope_parameters {scaling.parameters:.200} give no finite frequencies")
+    return frequencies, factor
 
 
 def rotate(x: torch.Tensor, rotary: torch.Tensor) -> torch.Tensor:

@@ -1,28 +1,20 @@
-"""What a worker checks before it serves: collectives, the order of shards, and each kernel.
+"""Checks paged attention against plain attention, for each kind of layer."""
 
-A fault in any of them would give fluent, wrong text. All hosts of a stage run these programs
-together, on the same seeded values.
-"""
-
-from collections.abc import Callable
 from dataclasses import replace
 
-import jax
 import numpy as np
 import torch
 
-from ...protos.errors import StartError
-from ...protos.shapes_pb2 import Shapes
-from ..backend.attention_metadata import AttentionMetadata, metadata_specs
-from ..backend.device import Device
-from ..backend.registry import backend_for
-from ..backend.tensors import Graph, Tensors, TensorSpec, to_numpy, torch_dtype
-from ..config import WorkerConfig
-from ..models.spec import MixerSpec
-from ..weights.sharding import stored_heads
-
-# (a graph's name, its size, *its arguments) to its results
-RunGraph = Callable[..., list[jax.Array]]
+from ....protos.shapes_pb2 import Shapes
+from ...backend.attention_metadata import AttentionMetadata, metadata_specs
+from ...backend.device import Device
+from ...backend.registry import backend_for
+from ...backend.tensors import Graph, Tensors, TensorSpec, to_numpy, torch_dtype
+from ...config import WorkerConfig
+from ...models.spec import MixerSpec
+from ...weights.formats import FP8
+from ...weights.sharding import stored_heads
+from .base import Check, RunGraph, failure
 
 # Each step has one token of a sequence, a chunk of a second one's prompt, and padding.
 _TOKENS = 64
@@ -32,29 +24,7 @@ _PAGES = ((2, 4), (3, 1))
 _TOLERANCE = 0.25
 
 
-def check_table(config: WorkerConfig) -> list[tuple[str, int]]:
-    """The graphs of `check_device`. Attention has one for each kind of layer, by its number."""
-    collectives = [("check_collectives", 0)] if config.tensor_parallel_size > 1 else []
-    return collectives + [("check_attention", number) for number in range(len(_mixers(config)))]
-
-
-def check_device(config: WorkerConfig, device: Device, run: RunGraph) -> None:
-    """Raises StartError."""
-    if device.shards > 1:
-        _check_collectives(config, device, run)
-    for number in range(len(_mixers(config))):
-        _check_attention(config, number, device, run)
-
-
-def collectives_graph(config: WorkerConfig, number: int) -> Graph:
-    def combine(_: Tensors, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return rows.sum(0), rows
-
-    spec = TensorSpec((config.tensor_parallel_size, 128), "float32", ("heads", None))
-    return Graph("check_collectives", number, combine, (spec,))
-
-
-def attention_graph(config: WorkerConfig, number: int) -> Graph:
+def _graph(config: WorkerConfig, number: int) -> Graph:
     mixer, shapes = _mixers(config)[number], _small_pool(config.shapes)
     backend = backend_for(replace(config, shapes=shapes))
 
@@ -75,29 +45,12 @@ def attention_graph(config: WorkerConfig, number: int) -> Graph:
     return Graph("check_attention", number, attend, inputs, updates=updates)
 
 
-def _check_collectives(config: WorkerConfig, device: Device, run: RunGraph) -> None:
-    graph = collectives_graph(config, 0)
-    (spec,) = graph.inputs
-    values = np.arange(1, 1 + device.shards * 128, dtype=np.float32).reshape(spec.shape)
-    results = run(graph.name, graph.size, device.place(spec, values.__getitem__))
-    total, gathered = map(device.download, results)
-    if not np.array_equal(total, values.sum(0)):
-        raise _failure(
-            f"an all-reduce over {device.shards} devices gave {total[0]:g} in place of "
-            f"{values[:, 0].sum():g}"
-        )
-    if not np.array_equal(gathered, values):
-        order = (gathered[:, 0] // 128).astype(int).tolist()
-        raise _failure(
-            f"the placement of shards is wrong. The devices hold them in the order {order}"
-        )
-
-
-def _check_attention(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> None:
+def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> None:
     """Feeds two sequences through a small cache, until one has crossed into its second page."""
-    graph, shapes = attention_graph(config, number), _small_pool(config.shapes)
+    graph, shapes = _graph(config, number), _small_pool(config.shapes)
     steps = shapes.page_size // max(_CHUNKS) + 1
-    sequences = [_random_qkv(graph.inputs[:3], steps * chunk) for chunk in _CHUNKS]
+    kv_dtype = FP8 if _mixers(config)[number].fp8_cache else config.dtype
+    sequences = [_random_qkv(graph.inputs[:3], steps * chunk, kv_dtype) for chunk in _CHUNKS]
     expected = tuple(_plain_attention(*qkv) for qkv in sequences)
     cache = device.zeros(graph.updates["cache"])
     for step in range(steps):
@@ -107,9 +60,9 @@ def _check_attention(config: WorkerConfig, number: int, device: Device, run: Run
         errors = device.download(out).astype(np.float32) - _tokens_of(step, expected).numpy()
         error = np.abs(errors[: sum(_CHUNKS)]).max()
         if not error <= _TOLERANCE:
-            raise _failure(
+            raise failure(
                 f"paged attention differs from plain attention by {error:.3g}, where "
-                f"{_TOLERANCE} is allowed, with a cache of {list(cache.shape)} in {config.dtype}"
+                f"{_TOLERANCE} is allowed, with a cache of {list(cache.shape)} in {cache.dtype}"
             )
 
 
@@ -128,9 +81,10 @@ def _small_pool(shapes: Shapes) -> Shapes:
     )
 
 
-def _random_qkv(specs: tuple[TensorSpec, ...], length: int) -> list[torch.Tensor]:
+def _random_qkv(specs: tuple[TensorSpec, ...], length: int, kv_dtype: str) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(length)
     q, k, v = (torch.randn(length, *spec.shape[1:], generator=generator) for spec in specs)
+    k, v = (x.to(torch_dtype(kv_dtype)) for x in (k, v))
     # Long queries single out a few keys. An average over many would hide a wrong one.
     return [x.to(torch_dtype(specs[0].dtype)) for x in (4 * q, k, v)]
 
@@ -161,8 +115,4 @@ def _metadata_of(step: int, shapes: Shapes) -> AttentionMetadata:
     return metadata
 
 
-def _failure(finding: str) -> StartError:
-    return StartError(
-        f"The device failed its self-check: {finding}. Its answers would be wrong, so the worker "
-        "stops. Check that jax, tokamax and libtpu are the versions that podserve pins."
-    )
+CHECK = Check(lambda config: len(_mixers(config)), _graph, _run)

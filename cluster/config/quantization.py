@@ -1,0 +1,50 @@
+"""What --quantization and --kv-cache-dtype come to for one model."""
+
+from dataclasses import replace
+from typing import Literal
+
+from ...protos.errors import StartError
+from ...worker.models.spec import ModelSpec
+from ...worker.weights.sizing import kv_bytes_per_token
+from .parallel import ParallelConfig
+from .settings import Settings
+
+
+def online_quantization(settings: Settings, spec: ModelSpec) -> Literal["int8", "fp8"] | None:
+    """What the weights are quantized to while they load. Raises StartError."""
+    if not has_fp8_weights(spec):
+        return settings.quantization
+    if settings.quantization == "int8":
+        raise StartError(
+            "--quantization int8 would round an FP8 checkpoint again, and save nothing. "
+            "Leave it out."
+        )
+    return None
+
+
+def has_fp8_weights(spec: ModelSpec) -> bool:
+    """A checkpoint may also be quantized in its KV cache alone."""
+    return bool(spec.decoder.fp8_checkpoint and spec.decoder.fp8_checkpoint.targets)
+
+
+def with_kv_cache_dtype(settings: Settings, spec: ModelSpec) -> ModelSpec:
+    if settings.kv_cache_dtype != "fp8":
+        return spec
+    return replace(spec, decoder=spec.decoder.with_fp8_cache(True))
+
+
+def kv_cache_notices(settings: Settings, spec: ModelSpec, parallel: ParallelConfig) -> list[str]:
+    """A notice, if an FP8 cache is no smaller than the model's own."""
+    if settings.kv_cache_dtype != "fp8":
+        return []
+    layers = range(spec.decoder.num_layers)
+    fp8, plain = (
+        kv_bytes_per_token(decoder, parallel.device, parallel.dtype, parallel.shards, layers)
+        for decoder in (spec.decoder, spec.decoder.with_fp8_cache(False))
+    )
+    if fp8 < plain:
+        return []
+    return [
+        "--kv-cache-dtype fp8 saves no memory here: each device has one KV head, which the TPU "
+        "kernel pads to two. Without the flag the cache is as large, and more exact."
+    ]

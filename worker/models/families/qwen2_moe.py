@@ -1,0 +1,17 @@
+"""Qwen2-MoE: each token also goes through a shared expert, which has a gate of its own."""
+
+from dataclasses import replace
+
+from ..hf_config import HfConfig, read_attention, read_mlp, read_moe, uniform_decoder, with_experts
+from ..spec import DecoderSpec
+
+
+def read_decoder(config: HfConfig) -> DecoderSpec:
+    moe = replace(
+        read_moe(config, "num_experts", "moe_intermediate_size"),
+        renormalize=config["norm_topk_prob"],
+        shared_expert=read_mlp(config, "shared_expert_intermediate_size"),
+        has_shared_expert_gate=True,
+    )
+    attention = read_attention(config, qkv_bias=config["qkv_bias"])
+    return with_experts(uniform_decoder(config, attention, read_mlp(config)), config, moe)

@@ -1,0 +1,13 @@
+"""Qwen3-MoE: Qwen3 with experts, and with dense layers in between if the config says so."""
+
+from dataclasses import replace
+
+from ..hf_config import HfConfig, read_moe, with_experts
+from ..spec import DecoderSpec
+from . import qwen3
+
+
+def read_decoder(config: HfConfig) -> DecoderSpec:
+    moe = read_moe(config, "num_local_experts", "moe_intermediate_size")
+    moe = replace(moe, renormalize=config["norm_topk_prob"])
+    return with_experts(qwen3.read_decoder(config), config, moe)
