@@ -39,11 +39,29 @@ _LLAMA3 = {
         "original_max_position_embeddings": 8192,
     },
 }
+_QWEN3_MOE = {"head_dim": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+_QWEN3_30B = _decoder("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 262144, **_QWEN3_MOE)
+_QWEN3_30B |= {"num_experts": 128, "moe_intermediate_size": 768}
+_QWEN3_480B = _decoder("qwen3_moe", 62, 6144, 8192, 96, 8, 151936, 262144, **_QWEN3_MOE)
+_QWEN3_480B |= {"num_experts": 160, "moe_intermediate_size": 2560}
+_FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head", *(f"model.layers.{i}.mlp.gate" for i in range(62))],
+    }
+}
 _CONFIGS = {
     "smollm-135m": _decoder("llama", 30, 576, 1536, 9, 3, 49152, 8192, tie_word_embeddings=True),
     "qwen-1.5b": _decoder("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, tie_word_embeddings=True),
     "qwen3-8b": _decoder("qwen3", 36, 4096, 12288, 32, 8, 151936, 40960, head_dim=128),
     "qwen3-32b": _decoder("qwen3", 64, 5120, 25600, 64, 8, 151936, 40960, head_dim=128),
+    "qwen3-30b": _QWEN3_30B,
+    "qwen3-coder-30b-fp8": _QWEN3_30B | _FP8,
+    "qwen3-coder-480b-fp8": _QWEN3_480B | _FP8,
+    "mixtral-8x7b": _decoder("mixtral", 32, 4096, 14336, 32, 8, 32000, 32768),
     "llama-8b": _decoder("llama", 32, 4096, 14336, 32, 8, 128256, 131072, **_LLAMA3),
     "llama-70b": _decoder("llama", 80, 8192, 28672, 64, 8, 128256, 131072, **_LLAMA3),
     "llava-7b": {

@@ -1,6 +1,7 @@
 """Runs a Pallas TPU kernel on the CPU, in JAX's simulation of a TPU's memories and copies.
 
-The interpreter of jax 0.12.1 knows no reshaped or bitcast references, so this patches it.
+The interpreter of jax 0.12.1 knows no reshaped or bitcast references and no stride of 0, so this
+patches it.
 """
 
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from jax._src.pallas.mosaic.core import AccessAssumptionTransform
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax._src.pallas.mosaic.interpret.utils import to_range
 from jax._src.state.types import BitcastTransform, ReshapeTransform
+from jax.experimental.pallas import Slice
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
@@ -48,8 +50,20 @@ def _anywhere(array):
 def _split(transforms):
     """The leading indices, which the interpreter understands, and the rest."""
     kept = [each for each in transforms if not isinstance(each, AccessAssumptionTransform)]
-    known = tuple(takewhile(lambda t: not isinstance(t, BitcastTransform | ReshapeTransform), kept))
+    known = tuple(takewhile(_is_understood, kept))
     return known, kept[len(known) :]
+
+
+def _is_understood(transform):
+    return not isinstance(transform, BitcastTransform | ReshapeTransform) and not _repeats(
+        transform
+    )
+
+
+def _repeats(indexer):
+    """For each axis with a stride of 0, its start and its size."""
+    slices = ((axis, s) for axis, s in enumerate(indexer.indices) if isinstance(s, Slice))
+    return {axis: (int(s.start), int(s.size)) for axis, s in slices if s.stride == 0}
 
 
 def _apply(array, views):
@@ -60,7 +74,10 @@ def _apply(array, views):
         elif isinstance(view, BitcastTransform):
             array = _bitcast(array, view.dtype)
         else:
-            array = array[(*to_range([jax.tree.map(int, view)]), ...)]
+            ranges = list(to_range([jax.tree.map(int, view)]))
+            for axis, (start, size) in _repeats(view).items():
+                ranges[axis] = np.full(size, start)
+            array = array[(*ranges, ...)]
     return array
 
 

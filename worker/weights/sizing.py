@@ -26,4 +26,4 @@ def kv_bytes_per_token(
 ) -> int:
     """On one chip of the pipeline stage that holds `layers`."""
     layouts = (kv_layout(decoder.layers[index].mixer, device, dtype, shards) for index in layers)
-    return sum(2 * kv.kv_heads // shards * kv.head_dim for kv in layouts) * ITEM_BYTES[dtype]
+    return sum(2 * kv.kv_heads // shards * kv.head_dim * ITEM_BYTES[kv.dtype] for kv in layouts)

@@ -26,7 +26,7 @@ _NAMES = {
     "T": "the tokenizer (--tokenizer)",
     "C": "the chat template (--chat-template, --default-chat-template-kwargs)",
     "G": "the sampling defaults or end tokens (--generation-config, --override-generation-config)",
-    "D": "the dtype (--dtype)",
+    "D": "the dtype (--dtype, --kv-cache-dtype)",
     "Q": "the quantization (--quantization)",
     "S": "the seed (--seed)",
     "R": "the reasoning parser (--reasoning-parser)",
@@ -63,12 +63,13 @@ class Fingerprint:
             *map(_templates, _template_sources(engine_config))
         ]
         variables = settings.default_chat_template_kwargs
+        dtype = engine_config.parallel_config.dtype
         covered = {
             "W": [weights_digest(files), _without_provenance(engine_config.hf_config)],
             "T": _tokenizer(engine_config.tokenizer_files),
             "C": [template, variables] if variables else template,
             "G": [_without_provenance(engine_config.generation_config), engine_config.eos_tokens],
-            "D": engine_config.parallel_config.dtype,
+            "D": [dtype, "fp8"] if settings.kv_cache_dtype == "fp8" else dtype,
             "Q": settings.quantization,
             "S": settings.seed,
             "R": settings.reasoning_parser,

@@ -16,6 +16,7 @@ from podserve.worker.runner.graphs import Graphs
 from podserve.worker.weights.formats import ITEM_BYTES
 from podserve.worker.weights.sharding import shard_shape
 from tests.support.deployments import deployment
+from tests.support.fp8 import in_blocks
 
 # An odd number of pages, so that no other tensor has as many values as a cache.
 SMALL = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16}
@@ -30,6 +31,7 @@ DENSE = {
     "vocab_size": 512,
     "max_position_embeddings": 64,
 }
+EXPERTS = DENSE | {"model_type": "mixtral", "num_local_experts": 4}
 PADDED = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72}
 VISION = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
 VISION |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48}
@@ -40,6 +42,11 @@ MODELS = {
     "dense": (DENSE, {}),
     "tied": (DENSE | {"model_type": "qwen2", "tie_word_embeddings": True}, {}),
     "int8": (DENSE, {"quantization": "int8"}),
+    "experts in FP8": (
+        EXPERTS | {"quantization_config": in_blocks(16, 16)},
+        {"kv_cache_dtype": "fp8"},
+    ),
+    "expert parallel": (EXPERTS, {"enable_expert_parallel": True}),
     "padded heads": (DENSE | PADDED | {"intermediate_size": 97}, {}),
     "image encoder": (LLAVA | {"text_config": DENSE, "vision_config": VISION}, {}),
 }

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import time
 from dataclasses import replace
 from unittest import mock
@@ -17,7 +18,12 @@ from podserve.worker.files.model_files import ModelFiles
 from podserve.worker.runner import programs
 from podserve.worker.weights.checkpoint import Checkpoint
 from tests.support.engine import Engine, generate
-from tests.support.models import assert_generated_as_transformers, rounded_logprobs, tiny_model
+from tests.support.models import (
+    assert_generated_as_transformers,
+    reference,
+    rounded_logprobs,
+    tiny_model,
+)
 from tests.support.sharded import cpu_hosts, results_of
 from tests.support.store import serve_store
 
@@ -99,6 +105,31 @@ def test_a_host_fetches_and_holds_only_its_own_shards(hosts):
             np.testing.assert_array_equal(shards[f"layers.1.{name}"], parts[2 * rank :][:2])
         # One head's page of 16 tokens.
         assert [cache.shape[2:] for cache in shards["layers.1.cache"]] == [(16, 16)] * 2
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe", *(pytest.param(f, marks=pytest.mark.slow) for f in ("mixtral", "granitemoe"))],
+)
+def test_a_host_fetches_holds_and_runs_only_its_own_experts(hosts, family):
+    """Qwen's and Mixtral's are stored one by one, and Granite's stacked."""
+    model = tiny_model(family, **({} if family == "qwen3_moe" else {"num_local_experts": 8}))
+    first, second = hosts.run(generate, model, enable_expert_parallel=True)
+    assert first == second
+    assert_generated_as_transformers(model, first)
+
+    saved = load_file(model / "model.safetensors")
+    whole = sum(t.nbytes for name, t in saved.items() if re.search(r"norm|router|gate\.w", name))
+    half = (sum(tensor.nbytes for tensor in saved.values()) - whole) // 2
+    (down,) = (
+        x for name, x in reference(model).named_parameters() if re.search(r"1\..*down", name)
+    )
+    loaded = hosts.run(load_from_a_store, model, enable_expert_parallel=True)
+    kv = sum(t.nbytes for name, t in saved.items() if "k_proj" in name or "v_proj" in name)
+    for rank, (fetched, _, shards) in enumerate(loaded):
+        assert fetched == half + kv // 2 + whole
+        own = np.concatenate(shards["layers.1.experts.down"])
+        np.testing.assert_array_equal(own, down.detach()[4 * rank :][:4])
 
 
 def test_the_hosts_listen_and_connect_on_loopback_alone(hosts):

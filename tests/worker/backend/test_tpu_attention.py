@@ -19,6 +19,7 @@ from podserve.worker.backend.tpu import kernel_limits
 from podserve.worker.backend.tpu.attention import block_sizes, paged_attention
 from podserve.worker.backend.tpu.backend import TpuBackend
 from podserve.worker.models.spec import FullAttentionSpec
+from podserve.worker.weights.formats import FP8
 from podserve.worker.weights.sizing import kv_bytes_per_token
 from tests.support.deployments import production_decoder
 from tests.support.tpu_interpreter import abstract_tpu, interpret_tpu
@@ -40,18 +41,23 @@ def cache_shape(shapes, layout):
 class Sequences:
     """Random sequences, and a cache for them in which every unwritten value is NaN."""
 
-    def __init__(self, heads, kv_heads, head_dim, dtype, page_size=128, tokens=144, context=256):
+    def __init__(
+        self, heads, kv_heads, head_dim, dtype, page_size=128, tokens=144, context=256, fp8=False
+    ):
         random = np.random.default_rng(0)
         self.qkv = [
             random.normal(size=(MAX_SEQS, context, count, head_dim)).astype(dtype)
             for count in (heads, kv_heads, kv_heads)
         ]
+        if fp8:
+            self.qkv[1:] = [x.astype(FP8).astype(dtype) for x in self.qkv[1:]]
         self.dtype, self.page_size, self.tokens = dtype, page_size, tokens
         self.pages = 1 + random.permutation(MAX_SEQS * context // page_size).reshape(MAX_SEQS, -1)
         self.lengths = np.zeros(MAX_SEQS, int)
-        layout = kv_layout(FullAttentionSpec(heads, kv_heads, head_dim), "tpu", dtype, shards=1)
+        mixer = FullAttentionSpec(heads, kv_heads, head_dim, fp8_cache=fp8)
+        layout = kv_layout(mixer, "tpu", dtype, shards=1)
         shapes = Shapes(num_pages=1 + self.pages.size, page_size=page_size)
-        self.cache = np.full(cache_shape(shapes, layout), np.nan, dtype)
+        self.cache = np.full(cache_shape(shapes, layout), np.nan, layout.dtype)
 
     def slots(self, seq):
         """The rows of the cache that the sequence has written."""
@@ -119,6 +125,17 @@ def test_the_kernel_agrees_with_plain_attention(model):
         sequences.check(step, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [(4, 1), pytest.param(6, 3, marks=pytest.mark.long)]
+)
+def test_the_kernel_agrees_with_plain_attention_on_an_fp8_cache(heads, kv_heads):
+    sequences = Sequences(heads, kv_heads, 128, "bfloat16", fp8=True)
+    expected = sequences.plain_attention()
+    for step in [STEPS[0], STEPS[2]]:
+        sequences.check(step, expected)
+
+
 def test_a_sequence_s_nan_stays_with_it_and_reaches_no_other():
     sequences = Sequences(4, 1, 128, "bfloat16")
     expected = sequences.plain_attention()
@@ -165,6 +182,17 @@ def test_each_device_gets_the_kernel_s_shape_in_the_bytes_that_were_sized(model,
     assert tuple(shape) == wrapper.get_kv_cache_shape(5, 16, heads, mixer.head_dim, dtype)
     sized = kv_bytes_per_token(decoder, "tpu", dtype, shards, range(1))
     assert prod(shape[2:]) * jnp.dtype(dtype).itemsize == sized
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 192, 256, 512])
+@pytest.mark.parametrize(("kv_heads", "shards"), [(1, 1), (3, 1), (8, 2), (4, 8), (6, 2)])
+def test_an_fp8_cache_has_the_kernel_s_shape(kv_heads, shards, head_dim):
+    mixer = FullAttentionSpec(24, kv_heads, head_dim, fp8_cache=True)
+    layout = kv_layout(mixer, "tpu", "bfloat16", shards)
+    shape = list(cache_shape(Shapes(num_pages=5, page_size=16), layout))
+    shape[2] /= shards
+    heads = max(1, kv_heads // shards)
+    assert tuple(shape) == wrapper.get_kv_cache_shape(5, 16, heads, head_dim, FP8)
 
 
 def kernel_configs(heads, kv_heads, shapes):

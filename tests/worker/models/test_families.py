@@ -4,19 +4,17 @@ import pytest
 
 from podserve.protos.errors import StartError
 from podserve.worker.models.registry import read_spec
-from podserve.worker.models.spec import Llama3Scaling
-
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 
 
 @pytest.mark.parametrize(
     ("config", "named"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
         ({}, "model type"),
-        ({"model_type": "qwen2", "rope_scaling": YARN}, "yarn"),
-        ({"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"model_type": "qwen2", "rope_scaling": {"type": "su"}}, "RoPE type 'su'"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of 8 experts"),
+        ({"model_type": "mixtral", "hidden_act": "gelu"}, "hidden_act"),
         ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "llama", "hidden_act": "gelu"}, "hidden_act"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
@@ -35,24 +33,14 @@ def test_a_refusal_names_the_feature(config, named):
         read_spec(config)
 
 
-def test_llama_3_scaling_is_read_as_hub_configs_spell_it():
-    scaling = {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    }
-    config = {"rope_theta": 500000.0, "rope_scaling": scaling, "max_position_embeddings": 131072}
-    decoder = read_spec({"model_type": "llama"} | config).decoder
-    assert (decoder.rope.theta, decoder.rope.scaling) == (500000, Llama3Scaling(8, 1, 4, 8192))
-
-
 @pytest.mark.parametrize(
     ("config", "window"),
     [
         ({"model_type": "mistral", "sliding_window": 4096}, 4096),
         ({"model_type": "mistral", "sliding_window": None}, None),
+        ({"model_type": "mixtral", "sliding_window": 64}, 64),
+        ({"model_type": "qwen3_moe", "sliding_window": 64, "use_sliding_window": True}, 64),
+        ({"model_type": "qwen2_moe", "sliding_window": 64, "use_sliding_window": False}, None),
         ({"model_type": "llama", "sliding_window": 64}, 64),
         ({"model_type": "llama", "attention_chunk_size": 32}, 32),
         ({"model_type": "llama", "is_causal": True}, None),

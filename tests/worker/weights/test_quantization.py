@@ -11,8 +11,8 @@ def test_each_channel_is_restored_within_half_of_its_own_step(dtype):
     matrix = torch.randn(1500, 40, generator=torch.Generator().manual_seed(0))
     matrix *= torch.logspace(-4, 2, 1500)[:, None]
     matrix[7] = 0
-    values, scales = quantize(matrix, dtype)
-    errors = (values * scales.float()[:, None] - matrix).abs().amax(1)
+    values, scales = quantize(matrix, torch.int8, dtype)
+    errors = (values * scales.float() - matrix).abs().amax(1)
     assert (values.dtype, scales.dtype) == (torch.int8, dtype)
     assert (errors <= 0.51 * matrix.abs().amax(1) / 127).all()
 

@@ -7,10 +7,12 @@ import pytest
 
 from podserve.protos.errors import StartError
 from podserve.worker.backend.cpu.backend import CpuBackend
+from podserve.worker.backend.cpu.grouped_matmul import grouped_matmul
 from podserve.worker.backend.device import Device
 from podserve.worker.backend.tensors import TensorSpec
 from podserve.worker.runner import programs
 from tests.support.engine import Engine, Job, generate, random_ids
+from tests.support.fp8 import fp8_model
 from tests.support.models import (
     SMOLLM,
     assert_generated_as_transformers,
@@ -61,6 +63,20 @@ def test_int8_does_not_depend_on_the_number_of_devices(on_four):
     assert_same(on_four(generate, model, quantization="int8"), generate(model, quantization="int8"))
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "expert_parallel"),
+    [
+        # Each device has a quarter of an expert's one block. Four does not divide Mixtral's six.
+        ("mixtral", "blocks", False),
+        ("qwen2_moe", "channels", True),
+    ],
+)
+def test_experts_in_fp8_are_cut_either_way(on_four, family, name, expert_parallel):
+    model, dequantized = fp8_model(tiny_model(family), name)
+    results = on_four(generate, model, enable_expert_parallel=expert_parallel)
+    assert_generated_as_transformers(dequantized, results)
+
+
 def test_three_devices_serve_smollm():
     settings = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16}
     prompt = [504, 3575, 282, 4649, 314]
@@ -102,6 +118,12 @@ def check_with_faulty_attention(model, fault, **settings):
         Engine(model, compile_cache=False, **settings)
 
 
+def check_with_experts_out_of_order(_, fault, **settings):
+    faulty = property(lambda _: lambda x, matrices, *rest: fault(x, matrices[::-1], *rest))
+    with mock.patch.object(CpuBackend, "grouped_matmul_kernel", faulty):
+        Engine(tiny_model("mixtral"), compile_cache=False, **settings)
+
+
 @pytest.mark.parametrize(
     ("check", "fault", "finding"),
     [
@@ -109,6 +131,7 @@ def check_with_faulty_attention(model, fault, **settings):
         (check_with_faulty_placement, reverses_the_shards, r"placement of .* \[3, 2, 1, 0\]"),
         (check_with_faulty_attention, ignores_the_second_page, "differs from plain attention"),
         (check_with_faulty_attention, gives_nan, "differs from plain attention by nan"),
+        (check_with_experts_out_of_order, grouped_matmul, "differs from plain experts"),
     ],
 )
 def test_the_self_check_finds_a_faulty_device(on_four, check, fault, finding):
@@ -124,6 +147,8 @@ def checks_run(model, **settings):
 
 def test_the_self_check_passes_in_bfloat16(on_four):
     assert on_four(checks_run, shared_heads_model(), dtype="bfloat16") == 1
+    eight_bits = {"kv_cache_dtype": "fp8", "quantization": "fp8"}
+    assert on_four(checks_run, tiny_model("mixtral"), dtype="bfloat16", **eight_bits) == 1
 
 
 def run_with_a_weight_cut_the_other_way(model, **settings):

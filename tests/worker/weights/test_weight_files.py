@@ -11,13 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from podserve.protos.errors import StartError, TransientStartError
-from podserve.worker.backend.device import Device
-from podserve.worker.models import decoder
-from podserve.worker.models.layers.rotary import rotary_table
 from podserve.worker.weights import weight_files
-from podserve.worker.weights.loader import load_weights
 from tests.support.engine import engine_config_for
 from tests.support.models import logits, tiny_model
+from tests.support.plain_forward import loaded_logits, loading
 from tests.support.store import point_gs_at, serve_store
 
 WEIGHTS, EMBEDDING, HEAD = "model.safetensors", "model.embed_tokens.weight", "lm_head.weight"
@@ -25,33 +22,10 @@ PROMPT = list(range(20, 40))
 CHANGED = r"files changed after the server started: .*model.*\.safetensors"
 
 
-def loading(engine_config):
-    config = engine_config.worker_config(0)
-    device = Device(config)
-    for name, array in load_weights(config, device, reshard=None):
-        yield name, torch.tensor(device.download(array))
-
-
-def our_logits(engine_config):
-    """One plain forward pass with the weights that a worker loads."""
-    spec, weights = engine_config.spec.decoder, dict(loading(engine_config))
-
-    def attend(*qkv):
-        by_head = (x.transpose(0, 1) for x in qkv)
-        attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*by_head, is_causal=True, enable_gqa=True).transpose(0, 1)
-
-    hidden, rotary = (
-        decoder.embed(weights, torch.tensor(PROMPT)),
-        rotary_table(spec.rope, len(PROMPT)),
-    )
-    for index in range(spec.num_layers):
-        hidden = decoder.layer(spec, weights, index, hidden, rotary, attend)
-    return decoder.logits(spec, weights, hidden)
-
-
 def assert_like_transformers(engine_config, folder):
-    torch.testing.assert_close(our_logits(engine_config), logits(folder, PROMPT), atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        loaded_logits(engine_config, PROMPT), logits(folder, PROMPT), atol=2e-4, rtol=0
+    )
 
 
 def edit_json(path, **changes):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from podserve.worker.backend.compilation import key
 from podserve.worker.backend.tensors import TensorSpec
-from podserve.worker.models.spec import Llama3Scaling, RmsNormSpec
+from podserve.worker.models.spec import RmsNormSpec, RopeScaling
 from podserve.worker.runner.graphs import Graphs
 from tests.support.deployments import deployment
 from tests.support.engine import engine_config_for
@@ -47,7 +47,7 @@ def variants(value):
 
 def test_every_field_of_the_spec_changes_the_key():
     config = config_for(tiny_llava())
-    rope = replace(config.spec.decoder.rope, scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
+    rope = replace(config.spec.decoder.rope, scaling=RopeScaling("{}", 64))
     spec = replace(config.spec, decoder=replace(config.spec.decoder, rope=rope))
     specs = [spec, *variants(spec)]
     assert len({digest(replace(config, spec=each)) for each in specs}) == len(specs) > 50

@@ -172,6 +172,40 @@ def test_float32_int8_and_padded_heads(export_process, model, tpu, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "tpu", "settings", "gate"),
+    [
+        # It has fewer experts than there are devices to read them.
+        ("mixtral-8x7b", "v5e-16", {}, (8, 4096, 896)),
+        # A width of 768 is six blocks, and each of eight devices gets a whole one or zeros.
+        ("qwen3-coder-30b-fp8", "v6e-8", {}, (128, 2048, 128)),
+        (
+            "qwen3-30b",
+            "v5p-8",
+            {"quantization": "int8", "enable_expert_parallel": True},
+            (32, 2048, 768),
+        ),
+    ],
+)
+def test_experts_run_on_the_grouped_kernel(export_process, model, tpu, settings, gate):
+    config = worker_config(model, tpu, hf_overrides={"num_hidden_layers": 2}, **settings)
+    graphs, compiler = Graphs(config), Compiler(config, None, export_process)
+    for entry in [*(each for each in all_graphs(config) if each[0] == "reshard"), ("model", 16)]:
+        graph, exported = graphs.build(*entry), compiler.export(partial(graphs.build, *entry))
+    shardings = dict(
+        zip(graph.reads, exported.in_shardings_jax(abstract_mesh(config)), strict=False)
+    )
+    name = "layers.1.experts.gate"
+    assert shardings[name].shard_shape(graph.reads[name].shape) == gate
+    traced = trace_exported(graph, exported, abstract_mesh(config))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert len(re.findall(r"call @experts\w*\(", text)) == 2
+    assert re.search(rf'kernel_name = "gmm_v2-g_{gate[0]}-.*k_{gate[1]}-.*n_{gate[2]}-', text)
+    check_donation(config, graph, text)
+    check_types(config, graph, text)
+
+
+@pytest.mark.slow
 def test_a_graph_that_cannot_be_exported_is_named_and_the_next_one_is_exported(export_process):
     config = worker_config("llama-8b", "v6e-4")
     unknown = replace(config, tpu=replace(config.tpu, device_kind="TPU v99"))

@@ -1,0 +1,38 @@
+"""Mixtures of experts on prefix hits, through preemption and through a lost replica."""
+
+import pytest
+
+from tests.support.engine import random_ids
+from tests.support.local_cluster import interrupt, running
+from tests.support.models import greedy, logprobs, tiny_model
+
+TOKENS = 40
+PROMPTS = [random_ids(35) + random_ids(length) for length in (3, 11, 20)]
+
+
+async def check(cluster, model):
+    bodies = [{"prompt": prompt, "logprobs": 0} for prompt in PROMPTS]
+    replies = await cluster.generate("/v1/completions", bodies, TOKENS)
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        (choice,), expected = reply["choices"], greedy(model, prompt, TOKENS)
+        assert choice["token_ids"] == expected
+        best = logprobs(model, prompt + expected[:-1])[-TOKENS:].amax(1).tolist()
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(best, abs=1e-3)
+    return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["granitemoe", *(pytest.param(f, marks=pytest.mark.slow) for f in ("mixtral", "qwen3_moe"))],
+)
+async def test_tokens_and_logprobs_stay_those_of_transformers(monkeypatch, family):
+    async def replace():
+        cluster.start_replica()
+
+    model = tiny_model(family)
+    moved = interrupt(monkeypatch, lambda step: len(step.decode_slots) > 1, replace)
+    settings = {"max_model_len": 96, "num_gpu_blocks_override": 9, "max_num_batched_tokens": 16}
+    async with running(model, **settings) as cluster:
+        await check(cluster, model)
+        assert moved and await cluster.metric("vllm:num_preemptions_total") > 0
+        assert min(await check(cluster, model)) >= 32
