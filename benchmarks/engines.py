@@ -96,11 +96,13 @@ def _is_healthy(url: str) -> bool:
     return False
 
 
-def batched_generate(requests: Sequence[SampleRequest], at_once: int, limit: float) -> Run | None:
+def batched_generate(
+    requests: Sequence[SampleRequest], at_once: int, limit: float, name: str = SMOLLM
+) -> Run | None:
     """transformers' `generate`. It sees all requests ahead, and batches like with like."""
     import torch
 
-    model, outputs = _transformers_model(), {}
+    model, outputs = _transformers_model(name), {}
     order = sorted(range(len(requests)), key=lambda index: requests[index].max_tokens)
     start = time.perf_counter()
     for first in range(0, len(order), at_once):
@@ -117,7 +119,7 @@ def batched_generate(requests: Sequence[SampleRequest], at_once: int, limit: flo
             return None
         for (index, request), row in zip(batch.items(), rows.tolist(), strict=True):
             outputs[index] = row[width : width + request.max_tokens]
-    return _decoded(time.perf_counter() - start, requests, outputs)
+    return _decoded(time.perf_counter() - start, requests, outputs, name)
 
 
 def continuous_batching(
@@ -134,7 +136,7 @@ def continuous_batching(
         max_batch_tokens=256,
         scheduler_type="prefill_first",
     )
-    model, outputs = _transformers_model(), {}
+    model, outputs = _transformers_model(SMOLLM), {}
     with model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
         start = time.perf_counter()
         for index, request in enumerate(requests):
@@ -148,25 +150,25 @@ def continuous_batching(
         if len(outputs) < len(requests):
             manager.stop(hard_stop=True)
             return None
-    return _decoded(seconds, requests, outputs)
+    return _decoded(seconds, requests, outputs, SMOLLM)
 
 
-def _transformers_model() -> Any:
+def _transformers_model(name: str) -> Any:
     import torch
     from transformers import GenerationConfig, logging
 
     torch.set_num_threads(CORES)
     logging.disable_progress_bar()
     getLogger("ContinuousBatchingLogger").setLevel("ERROR")
-    model = reference(SMOLLM)
+    model = reference(name)
     # Greedy, and with no token that ends the text.
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
     return model
 
 
 def _decoded(
-    seconds: float, requests: Sequence[SampleRequest], outputs: dict[int, list[int]]
+    seconds: float, requests: Sequence[SampleRequest], outputs: dict[int, list[int]], name: str
 ) -> Run:
     rows = [outputs[index] for index in range(len(requests))]
     assert [len(row) for row in rows] == [request.max_tokens for request in requests]
-    return Run(seconds, tokenizer().decode_batch(rows))
+    return Run(seconds, tokenizer(name).decode_batch(rows))

@@ -16,11 +16,15 @@ class Traffic:
     output_len: tuple[int, int]
     at_once: int
     count: int
+    # Whose tokens the prompts are.
+    model: str = SMOLLM
 
     def requests(self) -> list[SampleRequest]:
         """The same lengths each time, and new words."""
         texts = Workload(self.input_len, self.output_len).requests(self.count)
-        return [SampleRequest(tokenizer().encode(r.prompt).ids, r.max_tokens) for r in texts]
+        return [
+            SampleRequest(tokenizer(self.model).encode(r.prompt).ids, r.max_tokens) for r in texts
+        ]
 
 
 LONG_PROMPTS = Traffic((1640, 1640), (128, 128), at_once=16, count=16)
@@ -33,5 +37,5 @@ SMOKE = Traffic((16, 40), (4, 12), at_once=3, count=5)
 
 
 @cache
-def tokenizer() -> Tokenizer:
-    return Tokenizer.from_file(ModelFiles.locate(SMOLLM).url("tokenizer.json"))
+def tokenizer(model: str = SMOLLM) -> Tokenizer:
+    return Tokenizer.from_file(ModelFiles.locate(model).url("tokenizer.json"))

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 48}
 _QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-_GRANITE = {"attention_multiplier": 0.2, "residual_multiplier": 0.7}
-_GRANITE |= {"embedding_multiplier": 3.0, "logits_scaling": 0.8}
+_MULTIPLIERS = {"attention_multiplier": 0.2, "residual_multiplier": 0.7}
+_MULTIPLIERS |= {"embedding_multiplier": 3.0, "logits_scaling": 0.8}
 # What each family's tiny model has beside the sizes of all.
 FAMILIES = {
     "llama": {},
@@ -24,8 +25,8 @@ FAMILIES = {
     "mixtral": _EXPERTS,
     "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40, "decoder_sparse_step": 2},
     "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
-    "granitemoe": _EXPERTS | _GRANITE,
-    "granitemoeshared": _EXPERTS | _GRANITE | {"shared_intermediate_size": 40},
+    "granitemoe": _EXPERTS | _MULTIPLIERS,
+    "granitemoeshared": _EXPERTS | _MULTIPLIERS | {"shared_intermediate_size": 40},
 }
 
 CHAT_TEMPLATE = (

@@ -77,7 +77,7 @@ def _check_fixed_keys(raw: HfConfig, fixed: HfConfig) -> None:
         if raw.get(key) not in (value, None, {}, []):
             raise unsupported(
                 f"{key}={raw[key]!r:.80} of config.json",
-                "To serve the model without it, remove the key in a copy of its folder.",
+                "To serve the model without it, set the key to null with --hf-overrides.",
             )
 
 

@@ -1,4 +1,4 @@
-"""What --quantization int8 costs in perplexity on SmolLM2, computed by podserve's own worker.
+"""What weights and KV in 8 bits cost in perplexity on SmolLM2, computed by podserve's own worker.
 
 The text is the language reference that comes with Python for help().
 """
@@ -11,10 +11,12 @@ from statistics import fmean, stdev
 
 from transformers import AutoTokenizer
 
+from podserve.cluster.config.settings import flag_name
 from tests.support.engine import Engine, Job
 from tests.support.models import SMOLLM
 
 _WINDOW = 512
+_SETTINGS = [("quantization", "int8"), ("quantization", "fp8"), ("kv_cache_dtype", "fp8")]
 
 
 def windows(count: int) -> list[list[int]]:
@@ -24,10 +26,10 @@ def windows(count: int) -> list[list[int]]:
     return [tokenizer.encode(text[: 16 * _WINDOW])[:_WINDOW] for text in texts]
 
 
-def losses(prompts: list[list[int]], quantization: str | None) -> list[float]:
+def losses(prompts: list[list[int]], **settings: str) -> list[float]:
     """For each prompt, the mean negative logprob of its tokens."""
     sizes = {"max_model_len": _WINDOW + 1, "max_num_batched_tokens": 128, "max_num_seqs": 64}
-    engine = Engine(SMOLLM, quantization=quantization, num_gpu_blocks_override=64, **sizes)
+    engine = Engine(SMOLLM, num_gpu_blocks_override=64, **sizes, **settings)
     jobs = (engine.generate(Job(prompt, 1, {"prompt_logprobs": 0}))[0] for prompt in prompts)
     return [-fmean(entry.logprob for entry in job.prompt_logprobs.values()) for job in jobs]
 
@@ -36,12 +38,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="2 windows of text in place of 16")
     prompts = windows(2 if parser.parse_args().quick else 16)
-    plain, quantized = losses(prompts, None), losses(prompts, "int8")
-    changes = [after - before for before, after in zip(plain, quantized, strict=True)]
+    plain = losses(prompts)
     print(f"{sum(map(len, prompts))} tokens of Python {platform.python_version()}'s reference")
-    print(f"perplexity: {math.exp(fmean(plain)):.3f} plain, {math.exp(fmean(quantized)):.3f} int8")
-    error = stdev(changes) / math.sqrt(len(changes))
-    print(f"change: {math.expm1(fmean(changes)):+.2%}, with a standard error of {error:.2%}")
+    print(f"plain: {math.exp(fmean(plain)):.3f}")
+    for name, value in _SETTINGS:
+        quantized = losses(prompts, **{name: value})
+        changes = [after - before for before, after in zip(plain, quantized, strict=True)]
+        error = stdev(changes) / math.sqrt(len(changes))
+        print(
+            f"{flag_name(name)} {value}: {math.exp(fmean(quantized)):.3f}, a change of "
+            f"{math.expm1(fmean(changes)):+.2%} with a standard error of {error:.2%}"
+        )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Mixtures of experts on prefix hits, through preemption and through a lost replica."""
+"""Mixtures of experts as they are served: on prefix hits, through preemption and failover."""
 
 import pytest
 
 from tests.support.engine import random_ids
+from tests.support.launcher import launch
 from tests.support.local_cluster import interrupt, running
-from tests.support.models import greedy, logprobs, tiny_model
+from tests.support.models import GRANITE, greedy, logprobs, tiny_model
 
 TOKENS = 40
 PROMPTS = [random_ids(35) + random_ids(length) for length in (3, 11, 20)]
@@ -36,3 +37,13 @@ async def test_tokens_and_logprobs_stay_those_of_transformers(monkeypatch, famil
         await check(cluster, model)
         assert moved and await cluster.metric("vllm:num_preemptions_total") > 0
         assert min(await check(cluster, model)) >= 32
+
+
+@pytest.mark.long
+def test_granite_s_real_weights_give_the_tokens_of_transformers():
+    messages = [{"role": "user", "content": "Name three rivers, and say where each one ends."}]
+    with launch(GRANITE) as server:
+        reply = server.complete(
+            messages=messages, temperature=0, max_tokens=32, return_token_ids=True
+        )
+    assert reply["choices"][0]["token_ids"] == greedy(GRANITE, reply["prompt_token_ids"], 32)
