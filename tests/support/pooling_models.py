@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.models import reference, tiny_model
 
-SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 200}
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 200}
 # Tokens of the tiny tokenizer, which has no "yes".
 NO, YES = "no", "ok"
 ORIGINAL_RERANKER = {

@@ -20,8 +20,9 @@ from tests.support.server import serve, wait_for
 
 @pytest.fixture(scope="module")
 def embedder():
-    """With a pool that one request of the longest kind fills."""
-    yield from checked(qwen3_embedding(), **SMALL, num_gpu_blocks_override=13)
+    """With a pool that one request of the longest kind fills, and two token buckets."""
+    sizes = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 13}
+    yield from checked(qwen3_embedding(), **SMALL | sizes)
 
 
 @pytest.fixture(scope="module")
