@@ -46,6 +46,7 @@ def _read_fp8(config: HfConfig) -> Fp8Checkpoint:
 
 def _read_compressed_tensors(config: HfConfig) -> Fp8Checkpoint:
     _require(config, "transform_config", None, {})
+    _require(config, "moe_sparsity_config", None, {})
     _require(config.get("sparsity_config") or {}, "format", "dense", None)
     groups = [each for each in (config.get("config_groups") or {}).values() if each.get("weights")]
     if groups:
