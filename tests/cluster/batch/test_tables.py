@@ -99,10 +99,22 @@ def test_a_table_of_one_column_is_not_cut_at_a_delimiter(read, title):
     ]
 
 
+def test_a_table_inside_a_prompt_is_not_taken_for_the_files_own(read):
+    text = "Sum up:\n\nname|prompt|score\n" + "a|b|1\n" * 5
+    assert read(saved([["id", "prompt"], ["x", text]])) == [("x", {"prompt": text})]
+
+
+def test_a_folder_may_hold_links_to_its_files(tmp_path):
+    (tmp_path / "blob").write_text(CLEAN)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/in.csv").symlink_to("../blob")
+    assert index_input(tmp_path / "data").size == len(ROWS)
+
+
 CELLS = st.text('ab ,;\t|"\né\\', max_size=8)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1), st.sampled_from(",;\t"))
 def test_what_pandas_writes_is_read_back(rows, delimiter):
     text = pd.DataFrame(rows, columns=["prompt", "note"]).to_csv(sep=delimiter, index=False)

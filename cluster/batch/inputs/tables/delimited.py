@@ -76,7 +76,9 @@ def _rows_below(header: _Header, source: Location) -> Iterator[tuple[int, list[s
         try:
             for cells in reader:
                 # Files that were joined have a header each.
-                is_header = len(names) > 1 and [*map(normalized, cells)] == names
+                is_header = len(cells) == len(names) > 1 and all(
+                    normalized(cell) == name for cell, name in zip(cells, names, strict=True)
+                )
                 if _filled(cells) and not is_header:
                     yield line, cells
                 line = header.line + reader.line_num + 1
@@ -93,6 +95,10 @@ def _find_header(sample: str, options: BatchOptions, file: str) -> _Header | Non
     rows = [row for delimiter in _DELIMITERS for row in _possible_headers(sample, delimiter)]
     wanted = prompt_names(options)
     named = [row for row in rows if any(normalized(name) in wanted for name in row.names)]
+    # Cut at another delimiter, the lines of a quoted prompt may look like a table too.
+    if wide := [row for row in named if _filled(row.names) > 1]:
+        first = min(wide, key=lambda row: row.line)
+        named = [row for row in named if row.delimiter == first.delimiter]
     best = max(named or rows, key=lambda row: (row.rank, -row.line), default=None)
     if best is None:
         return None
