@@ -15,7 +15,7 @@ from .arguments import Command
 # Each is a function of that name, in the module of that name.
 _COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible HTTP API.",
-    "batch": "Run a file of requests in OpenAI's batch format.",
+    "batch": "Run a table of prompts, or requests in OpenAI's batch format.",
     "plan": "Report whether a deployment fits a TPU type, with no TPU and no weights.",
     "compile": "Fill the compile cache with a deployment's programs, with no TPU and no weights.",
     "manifest": "Print the KubeRay YAML of a deployment.",
