@@ -14,7 +14,7 @@ test: .venv/.dev
 	$(BIN)/pytest $(ON_TWO_CORES) $(ARGS)
 	$(if $(TPU_EXTRA),$(BIN)/pytest -m reference)
 
-# Jobs and upgrades on a cluster. CI runs it.
+# Jobs and upgrades on a cluster. CI runs them together with the tests above.
 test-slow: .venv/.dev
 	$(BIN)/pytest $(ON_TWO_CORES) -m slow $(ARGS)
 

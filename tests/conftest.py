@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,26 +14,57 @@ from huggingface_hub.utils import _http
 
 from podserve.cluster.config.tpus import IGNORE_LOCAL_CHIPS
 from podserve.cluster.plan.compiler import has_compiler
+from podserve.cluster.runtime.actors.gc import lasting_objects
 from podserve.worker.files import retries
 from tests.support.hub import point_at, serve_hub
 
-# Started first, so that two processes end at about the same time.
-SLOW_FOLDERS = ["runtime", "plan", "images", "batch", "api", "worker"]
+# These start first, so that the processes end at about the same time.
+SLOWEST = (
+    "cluster/runtime/test_faults.py",
+    "cluster/runtime/test_two_hosts.py",
+    "cluster/batch/test_on_ray.py",
+    "cluster/api",
+    "cluster/runtime",
+    "cluster/images",
+    "cluster/plan",
+    "worker",
+    "cluster/cli",
+    "cluster/batch",
+)
 
 
-def part_of(item):
-    """`worker` for all tests under tests/worker, and `api` for those under tests/cluster/api."""
-    folders = item.path.parent.relative_to(Path(__file__).parent).parts
-    return next((name for name in folders if name != "cluster"), "")
+def group_of(item):
+    """A file's tests share fixtures. Those of the API also share servers between files."""
+    path = item.path.relative_to(Path(__file__).parent)
+    return "cluster/api" if path.is_relative_to("cluster/api") else path.as_posix()
+
+
+def rank_of(item):
+    ranks = (rank for rank, start in enumerate(SLOWEST) if group_of(item).startswith(start))
+    return next(ranks, len(SLOWEST))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share servers and compiled programs, so they stay in one process."""
+    """A group stays in one process. All processes share the run's compiled programs."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(part_of(item)))
-    ranks = {name: rank for rank, name in enumerate(SLOW_FOLDERS)}
-    items.sort(key=lambda item: ranks.get(part_of(item), len(ranks)))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=rank_of)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import torch, JAX and Ray, whose objects no collection need ever walk."""
+    with lasting_objects():
+        return (yield)
+
+
+def pytest_collection_finish():
+    # A run of a few files may have no use for JAX.
+    if "podserve.worker.backend.device" in sys.modules:
+        from tests.support.shared_programs import share_programs
+
+        share_programs()
 
 
 def pytest_runtest_setup(item):

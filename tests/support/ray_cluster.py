@@ -80,7 +80,8 @@ def ray_cluster() -> Iterator[RayCluster]:
     """Only a head without CPUs, until nodes are added. The nodes' own hub has no model."""
     with tempfile.TemporaryDirectory(prefix="podserve-test-") as folder, serve_hub() as hub:
         env = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        rigging = {"PYTHONPATH": str(Path(__file__).with_name("rigging")), "TEST_RIG": folder}
+        paths = [str(Path(__file__).with_name("rigging")), os.environ.get("PYTHONPATH")]
+        rigging = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TEST_RIG": folder}
         child = subprocess.Popen(
             [sys.executable, "-m", "tests.support.ray_cluster_process"],
             cwd=ROOT,

@@ -27,7 +27,9 @@ HOST = "127.0.0.1"
 def start_replica(engine_config: EngineConfig):
     """Each worker, with the bytes of its weights. They share this process, so a stage has one."""
     from podserve.worker.service.server import WorkerServer
+    from tests.support.shared_programs import share_programs
 
+    share_programs()
     ranks = range(engine_config.parallel_config.workers_per_replica)
     hello = engine_config.hello(SECRET)
     workers = [WorkerServer(engine_config.worker_config(rank), hello, 1, HOST) for rank in ranks]

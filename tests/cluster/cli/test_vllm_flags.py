@@ -54,9 +54,7 @@ def test_a_recipes_public_address_is_never_open_without_a_key(number, monkeypatc
     monkeypatch.setenv("PODSERVE_API_KEY", "")
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     recipe = RECIPES[number]
-    # Only the type of the KV cache has no bearing on keys.
-    flags = [each for each in recipe.flags if each != "--kv-cache-dtype=fp8"]
-    resource = manifest(recipe.model, f"--tpu={recipe.tpu}", *flags)
+    resource = manifest(recipe.model, f"--tpu={recipe.tpu}", *recipe.flags)
     for group in groups_of(resource).values():
         (key,) = (each for each in container_of(group)["env"] if each["name"] == "PODSERVE_API_KEY")
         assert key["valueFrom"]["secretKeyRef"]["optional"] is False

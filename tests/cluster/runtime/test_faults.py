@@ -291,15 +291,16 @@ def test_a_killed_ingress_drops_only_its_own_connections(deployment, cluster):
 def test_overload_gets_429_while_health_and_metrics_answer(deployment, cluster):
     server = deployment.with_replicas(2)
     room = 2 * faults.SMALL["max_num_seqs"] + MAX_QUEUED
+    references = faults.undisturbed(server, [PLAIN | {"max_tokens": 80}])
     with rigged(cluster, "slow"):
-        streams = [Stream(server, PLAIN) for _ in range(room + 10)]
+        streams = [Stream(server, references[0].body) for _ in range(room + 10)]
         wait_for(lambda: sum(stream.has_ended for stream in streams) >= 10, "the refusals")
         assert server.get("/health").status_code == server.get("/metrics").status_code == 200
     refused = [stream for stream in streams if stream.join().status == 429]
     assert 10 <= len(refused) <= len(streams) - MAX_QUEUED
     assert all(int(stream.error["headers"]["Retry-After"]) > 0 for stream in refused)
     served = [stream for stream in streams if stream not in refused]
-    assert_unchanged(served, deployment.plain * len(served))
+    assert_unchanged(served, references * len(served))
 
 
 def test_a_call_without_the_secret_is_refused(deployment):
