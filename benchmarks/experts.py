@@ -24,6 +24,7 @@ from tests.support.launcher import launch
 from tests.support.models import GRANITE
 from tests.support.server import Server
 
+_MEASURES = ["step", "chat"]
 _ALL_EXPERTS = {"num_experts_per_tok": 32}
 
 
@@ -40,31 +41,36 @@ def step_times(server: Server, traffic: Traffic, rounds: int) -> list[float]:
     return [summarize(replies, Load()).time_per_token_ms.median for replies in runs]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="tiny requests, to see that it runs")
-    is_quick = parser.parse_args().quick
-    sys.stdout.reconfigure(line_buffering=True)
+def compare_steps() -> None:
     one_stream = replace(ONE_STREAM, model=GRANITE, output_len=(48, 48))
-    chat = Ours("chat", replace(SMOKE if is_quick else CHAT, model=GRANITE))
-
     with podserve() as server:
         chosen = step_times(server, one_stream, 3)
-        chat.run_round(server)
-    with podserve("--hf-overrides", json.dumps(_ALL_EXPERTS), "--enforce-eager") as server:
+    with podserve("--hf-overrides", json.dumps(_ALL_EXPERTS)) as server:
         every = step_times(server, one_stream, 3)
     detail = f"{spread(chosen)} against {spread(every)} ms"
-    report(
-        "one stream's step, against all experts",
-        median(chosen) / median(every),
-        detail,
-        at_most=0.5,
-    )
+    report("a step, against all experts", median(chosen) / median(every), detail, at_most=0.5)
 
-    theirs = Theirs(chat, "transformers")
+
+def compare_chat(traffic: Traffic) -> None:
+    ours = Ours("chat", replace(traffic, model=GRANITE))
+    with podserve() as server:
+        ours.run_round(server)
+    theirs = Theirs(ours, "transformers")
     theirs.catch_up({"transformers' generate": partial(engines.batched_generate, name=GRANITE)})
     if not theirs.compare(goal=2):
         sys.exit("Some outputs disagree, so the ratio counts for nothing.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--measures", nargs="+", choices=_MEASURES, default=_MEASURES)
+    parser.add_argument("--quick", action="store_true", help="tiny chats, to see that it runs")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    if "step" in options.measures:
+        compare_steps()
+    if "chat" in options.measures:
+        compare_chat(SMOKE if options.quick else CHAT)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from podserve.worker.backend.device import Device
 from podserve.worker.backend.distributed import Rendezvous
 from tests.support.engine import engine_config_for
 from tests.support.models import tiny_model
+from tests.support.shared_programs import share_programs
 
 
 def new_process():
@@ -22,6 +23,7 @@ def new_process():
 def cpu_devices(shards):
     """Gives `run(function, *arguments, **settings)`, which adds that tensor parallel size."""
     with new_process() as process:
+        process.submit(share_programs).result()
 
         def run(function, *arguments, **settings):
             settings |= {"tensor_parallel_size": shards, "device": "cpu"}

@@ -11,9 +11,9 @@ from jax import Array, lax
 from .indexing import ceil_div, find_owners, starts_of, take
 from .storage import from_stored
 
-_TILE_ROWS = 48
+_TILE_ROWS = 64
 # Fewer rows than this take longer as a tile than one by one.
-_MIN_TILE_ROWS = 16
+_MIN_TILE_ROWS = 24
 # Of any experts, in one pass of the loop over single rows.
 _ROWS_AT_ONCE = 16
 
@@ -43,7 +43,7 @@ def grouped_matmul(
 
     def tile(number: Array, out: Array) -> Array:
         expert, index = find_owners(tiles, number)
-        start = starts[expert] + index * _TILE_ROWS
+        expert, start = lax.optimization_barrier((expert, starts[expert] + index * _TILE_ROWS))
         # As the left side of a product, the matrix is not copied a second time.
         columns = lax.optimization_barrier(lax.dynamic_slice_in_dim(x, start, _TILE_ROWS).T)
         product = lax.optimization_barrier(read(expert) @ columns)
