@@ -108,7 +108,7 @@ def drain_application(name: str) -> None:
     """Deletes the application, and returns when its open requests have finished."""
     status = serve.status().applications.get(name)
     if status is not None and status.status == ApplicationStatus.RUNNING:
-        serve_compat.silence_closed_handles()
+        serve_compat.stop_closed_pollers()
         try:
             # With Serve's fast path, a handle works only inside an event loop.
             asyncio.run(_drain_replicas(name, serve_compat.shutdown_timeout(name)))

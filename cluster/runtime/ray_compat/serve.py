@@ -1,12 +1,13 @@
 """What Ray Serve has no public API for: its address, its routes and its proxies."""
 
 import asyncio
-import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ray import serve
 from ray.actor import ActorHandle
+from ray.serve._private.long_poll import LongPollClient
 from ray.serve.context import _get_global_client
 
 
@@ -47,14 +48,19 @@ async def run_in_actor[T](actor: ActorHandle, function: Callable[[object], T]) -
     return await handle.__ray_call__.remote(function)
 
 
-def silence_closed_handles() -> None:
+@cache
+def stop_closed_pollers() -> None:
     """For a process that uses a deployment handle in an event loop that then ends.
 
-    A handle that is shut down goes on polling the controller. Its poller stops at the first update
-    that finds the loop closed, which is what is wanted, but logs that as an error.
+    A handle that is shut down goes on polling the controller. At the first update that finds the
+    loop closed, its poller would log an error and call the controller from a thread of Ray's. After
+    `ray.shutdown` that call would join any cluster on the machine, or start one.
     """
-    logging.getLogger("ray.serve").addFilter(_is_not_about_closed_loop)
+    schedule = LongPollClient._schedule_to_event_loop
 
+    def schedule_or_stop(self: LongPollClient, callback: Callable[[], None]) -> None:
+        if not self.event_loop.is_running():
+            self.stop()
+        schedule(self, callback)
 
-def _is_not_about_closed_loop(record: logging.LogRecord) -> bool:
-    return "Bound asyncio event loop is not running" not in record.getMessage()
+    LongPollClient._schedule_to_event_loop = schedule_or_stop

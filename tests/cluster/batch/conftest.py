@@ -51,9 +51,13 @@ class Batch:
         Path(self.output).write_bytes(self.stored().partition(b"\n")[2])
 
 
+@pytest.fixture(autouse=True)
+def empty_bucket():
+    Bucket.reset()
+
+
 @pytest.fixture
 def batch(request, tmp_path, monkeypatch):
-    Bucket.reset()
     batch, complete = Batch(tmp_path), Serving.complete
     batch.output = getattr(request, "param", "{}/out.jsonl").format(tmp_path)
 

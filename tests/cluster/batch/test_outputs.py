@@ -35,7 +35,6 @@ SOURCE, FINGERPRINT = index("x"), Fingerprint({"W": "11"}, 100, str)
 
 @pytest.fixture(autouse=True)
 def a_part_for_each_write(monkeypatch):
-    Bucket.reset()
     monkeypatch.setattr(parts, "PART_SECONDS", 0)
 
 

@@ -1,9 +1,8 @@
 """Google's recipes pass `plan` as they are, and no bound is below a published speed."""
 
 import json
-import os
 import subprocess
-import tempfile
+import sys
 
 import pytest
 
@@ -14,6 +13,12 @@ from tests.support.launcher import PODSERVE
 from tests.support.recipes import RECIPES
 
 MODELS = {1: "qwen3-32b", 2: "qwen3-coder-30b-fp8", 3: "qwen3-coder-480b-fp8"}
+# A child's peak starts at its parent's size, so the command needs a small parent.
+WITH_PEAK_MEMORY = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
 
 
 @pytest.mark.slow
@@ -21,19 +26,17 @@ MODELS = {1: "qwen3-32b", 2: "qwen3-coder-30b-fp8", 3: "qwen3-coder-480b-fp8"}
 def test_a_recipe_fits_and_the_largest_of_each_of_its_graphs_is_exported(number):
     recipe, model = RECIPES[number], production_model(MODELS[number])
     words = ["plan", model, f"--tokenizer={model}", f"--tpu={recipe.tpu}", *recipe.flags]
-    with tempfile.TemporaryFile() as output:
-        child = subprocess.Popen([*PODSERVE, *words, "--quick", "--json"], stdout=output)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        report = json.load(output)
-    assert (child.returncode, report["fits"], report["reason"]) == (0, True, None)
+    command = [sys.executable, "-c", WITH_PEAK_MEMORY, *PODSERVE, *words, "--quick", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report, peak_kib = json.loads(done.stdout), int(done.stderr.splitlines()[-1])
+    assert (report["fits"], report["reason"]) == (True, None)
     graphs = {graph["name"] for graph in report["graphs"]}
     assert {"model[8192]", "check_attention[0]"} <= graphs
     assert ("check_experts[0]" in graphs) == report["expert_parallel"] == (number > 1)
     assert report["kv_cache_dtype"] == "fp8"
     # Of the larger of its two processes, so that both stay under 4 GB.
-    assert usage.ru_maxrss * 1024 < 2e9
+    assert peak_kib * 1024 < 2e9
 
 
 # Output tokens a second for each chip, from vLLM's blog, tpu-recipes, sglang-jax's cookbook and

@@ -109,7 +109,7 @@ def test_a_host_fetches_and_holds_only_its_own_shards(hosts):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen3_moe", *(pytest.param(f, marks=pytest.mark.slow) for f in ("mixtral", "granitemoe"))],
+    ["qwen3_moe", *(pytest.param(f, marks=pytest.mark.long) for f in ("mixtral", "granitemoe"))],
 )
 def test_a_host_fetches_holds_and_runs_only_its_own_experts(hosts, family):
     """Qwen's and Mixtral's are stored one by one, and Granite's stacked."""

@@ -170,21 +170,22 @@ def call_in_an_actor():
 
 
 @check
-def closed_handles_log_no_error():
+def closed_handles_log_no_error_and_call_no_actor():
     from ray.serve._private.long_poll import LongPollClient
 
-    def records_of_an_update():
+    def effects_of_an_update():
         loop, handler = asyncio.new_event_loop(), mock.Mock(level=logging.ERROR)
         loop.close()
         client = mock.Mock(is_running=True, event_loop=loop)
+        client.stop = lambda: LongPollClient.stop(client)
         with mock.patch.object(logging.getLogger("ray.serve"), "handlers", [handler]):
             LongPollClient._schedule_to_event_loop(client, print)
         assert not client.is_running
-        return handler.handle.call_count
+        return handler.handle.call_count, len(client.host_actor.mock_calls)
 
-    assert records_of_an_update() == 1
-    compat("serve").silence_closed_handles()
-    assert records_of_an_update() == 0
+    assert effects_of_an_update() == (1, 1)
+    compat("serve").stop_closed_pollers()
+    assert effects_of_an_update() == (0, 0)
 
 
 @check
