@@ -16,7 +16,7 @@ test: .venv/.dev
 
 # Jobs and upgrades on a cluster. CI runs them together with the tests above.
 test-slow: .venv/.dev
-	$(BIN)/pytest $(ON_TWO_CORES) -m slow $(ARGS)
+	$(BIN)/pytest $(ON_TWO_CORES) -m 'slow and not long' $(ARGS)
 
 # Large models, installs and long simulations.
 test-long: .venv/.dev

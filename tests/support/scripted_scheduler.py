@@ -171,7 +171,9 @@ async def scripted_ingress(model, **settings) -> AsyncIterator[Ingress]:
     listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     port = listener.getsockname()[1]
-    config = uvicorn.Config(build_app(frontend), log_config=None, timeout_graceful_shutdown=1)
+    # A test that holds the loop past the keep-alive would see its next request's connection close.
+    timeouts = {"timeout_graceful_shutdown": 1, "timeout_keep_alive": 3600}
+    config = uvicorn.Config(build_app(frontend), log_config=None, **timeouts)
     server = uvicorn.Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:

@@ -316,6 +316,7 @@ def test_the_example_job_script_attaches_and_gets_what_http_gives(server, pods):
     assert len(re.findall(r"^(positive|negative): ", log, re.M)) == 2
 
 
+@pytest.mark.long
 def test_the_ray_data_example_labels_its_rows_and_reports_the_bad_one(server, pods):
     log = submit(pods, ROOT / "examples", "python ray_data.py")
     assert len(re.findall(r"^00[12]: (positive|negative)$", log, re.M)) == 2, log

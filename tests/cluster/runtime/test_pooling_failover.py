@@ -13,7 +13,7 @@ from tests.support.launcher import launch
 from tests.support.pooling_models import hidden_states, mean_embedding
 from tests.support.server import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 # Each takes thirty steps, so a fault finds a sum half done.
 PROMPTS = [random_ids(480 + index) for index in range(24)]
