@@ -62,7 +62,7 @@ class Sizer:
 
     def choose(self) -> tuple[Shapes, list[str]]:
         """The table, and notices about what was lowered. Raises StartError."""
-        self.check_division()
+        check_division(self.spec.decoder, self.parallel_config)
         wanted, notices = self.wanted_context(), self.notices()
         decoder = self.spec.decoder
         if short := decoder.rope.short_context:
@@ -88,9 +88,6 @@ class Sizer:
             raise StartError(f"{reason}. Use {ways}.")
         notices.append(f"--max-model-len is lowered from {wanted:,} to {longest:,}. {reason}.")
         return self.shapes(longest), notices
-
-    def check_division(self) -> None:
-        check_division(self.spec.decoder, self.parallel_config)
 
     def notices(self) -> list[str]:
         """Those that hold for any context."""

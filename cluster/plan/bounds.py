@@ -9,8 +9,9 @@ from ...worker.config import WorkerConfig
 from ...worker.models.spec import MoeSpec
 from ...worker.models.stages import output_weights
 from ...worker.models.weights import Weight, layer_weights
-from ...worker.weights.formats import ITEM_BYTES, WeightFormat
+from ...worker.weights.formats import WeightFormat
 from ...worker.weights.sharding import shard_shape
+from ...worker.weights.sizing import stored_bytes
 from ..config.tpus import Chip
 
 
@@ -80,9 +81,8 @@ def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepB
 def _cost(weights: Iterable[Weight], weight_format: WeightFormat) -> _Cost:
     size = flops = 0
     for weight in weights:
-        values, scales = weight_format.stored_as(weight)
-        for tensor in filter(None, (values, scales)):
-            size += prod(shard_shape(tensor, weight_format.shards)) * ITEM_BYTES[tensor.dtype]
+        size += stored_bytes(weight, weight_format)
+        values, _ = weight_format.stored_as(weight)
         if len(values.shape) > 1:
             flops += 2 * prod(shard_shape(values, weight_format.shards))
     return _Cost(size, flops)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...protos.errors import StartError
 from ...protos.shapes_pb2 import Shapes
+from ..config.division import check_division
 from ..config.engine import EngineConfig, read_model
 from ..config.memory import DeviceMemory
 from ..config.parallel import make_parallel_config
@@ -90,7 +91,7 @@ def make_plan(settings: Settings, quick: bool, progress: Callable[[str], None]) 
         raise StartError("plan is for TPUs. Name a slice, as in --tpu v6e-8, and no --device cpu.")
     files, config, spec = read_model(settings)
     sizer = Sizer(settings, spec, parallel_config)
-    sizer.check_division()
+    check_division(spec.decoder, parallel_config)
     context = sizer.wanted_context()
     reason = sizer.fit_error(context)
     if reason and (settings.max_model_len or not sizer.longest_context()):

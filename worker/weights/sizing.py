@@ -6,6 +6,7 @@ from math import prod
 from ..backend.kv_layout import kv_layout
 from ..models.spec import DecoderSpec, ModelSpec
 from ..models.stages import stage_weights
+from ..models.weights import Weight
 from .formats import ITEM_BYTES, WeightFormat
 from .sharding import shard_shape
 
@@ -14,11 +15,15 @@ from .sharding import shard_shape
 @lru_cache
 def weight_bytes(spec: ModelSpec, weight_format: WeightFormat, layers: range) -> int:
     """On one chip of the pipeline stage that holds `layers`."""
-    total = 0
-    for weight in stage_weights(spec, layers).values():
-        for tensor in filter(None, weight_format.stored_as(weight)):
-            total += prod(shard_shape(tensor, weight_format.shards)) * ITEM_BYTES[tensor.dtype]
-    return total
+    return sum(stored_bytes(each, weight_format) for each in stage_weights(spec, layers).values())
+
+
+def stored_bytes(weight: Weight, weight_format: WeightFormat) -> int:
+    """Of one device's shard, with its scales."""
+    return sum(
+        prod(shard_shape(tensor, weight_format.shards)) * ITEM_BYTES[tensor.dtype]
+        for tensor in filter(None, weight_format.stored_as(weight))
+    )
 
 
 def kv_bytes_per_token(
