@@ -17,7 +17,7 @@ from ...weights.quantization import dequantize
 from .base import Check, RunGraph, failure
 
 _TOKENS, _TOP_K, _HIDDEN = 48, 2, 256
-# Of the largest output. bfloat16 errs by about 0.01, and a wrong expert or scale by over 0.2.
+# Of the largest output. It leaves room for the rounding of bfloat16.
 _TOLERANCE = 0.05
 
 
