@@ -249,13 +249,15 @@ class Settings(BaseModel):
         {}, _CHAT, 'Template variables, such as {"enable_thinking": false}. Those of a request win.'
     )
     tool_call_parser: Annotated[
-        Literal["hermes", "llama3_json", "qwen3_coder"] | None,
+        Literal["hermes", "llama3_json", "qwen3_coder", "gemma4", "openai"] | None,
         spelled(qwen25="hermes", qwen="hermes", qwen3_xml="qwen3_coder"),
-    ] = _flag(None, _CHAT, "The form in which the model writes tool calls.")
+    ] = _flag(
+        None, _CHAT, "The form in which the model writes tool calls. Gemma 4 and gpt-oss need none."
+    )
     enable_auto_tool_choice: bool = _flag(
         False, _CHAT, "Let the model choose tools. --tool-call-parser is needed, and is enough."
     )
-    reasoning_parser: Literal["qwen3"] | None = _flag(
+    reasoning_parser: Literal["qwen3", "gemma4", "openai_gptoss"] | None = _flag(
         None, _CHAT, "Move the model's thinking to a field of its own."
     )
     limit_mm_per_prompt: Annotated[dict[str, int], values.media_limits] = _flag(
@@ -399,8 +401,17 @@ def _conflicts(settings: Settings, spellings: Mapping[str, str]) -> Iterator[str
     if settings.enable_auto_tool_choice and "tool_call_parser" not in spellings:
         yield (
             "--enable-auto-tool-choice needs --tool-call-parser: hermes for Qwen and Hermes "
-            "models, qwen3_coder for Qwen3-Coder, llama3_json for Llama 3."
+            "models, qwen3_coder for Qwen3-Coder, llama3_json for Llama 3, gemma4 for Gemma 4, "
+            "openai for gpt-oss."
         )
+    calls, reasoning = settings.tool_call_parser, settings.reasoning_parser
+    for pair in (("gemma4", "gemma4"), ("openai", "openai_gptoss")):
+        if calls and reasoning and (calls == pair[0]) != (reasoning == pair[1]):
+            yield (
+                f"--tool-call-parser {calls} and --reasoning-parser {reasoning} are of different "
+                f"formats: {pair[0]} goes with {pair[1]} alone."
+            )
+            break
     is_data_parallel = spellings.get("replicas") == "data_parallel_size" and settings.replicas != 1
     if is_data_parallel and settings.enable_expert_parallel:
         yield (

@@ -83,7 +83,10 @@ def test_a_recipe_for_vllm_on_tpus_is_accepted(run):
         ("--quantization awq", ["int8 and fp8"]),
         ("--no-enable-chunked-prefill", ["always chunked", "--max-num-batched-tokens"]),
         ("--max-logprobs -1", ["up to 1024"]),
-        ("--tool-call-parser mistral", ["'hermes', 'llama3_json' or 'qwen3_coder'"]),
+        (
+            "--tool-call-parser mistral",
+            ["'hermes', 'llama3_json', 'qwen3_coder', 'gemma4' or 'openai'"],
+        ),
         ("--enable-auto-tool-choice", ["needs --tool-call-parser"]),
         ("--enforce-eager=maybe", ["true or false"]),
         ("--max-num-seqs 64 --max-num-batched-tokens 32", ["--max-num-seqs 64 exceeds"]),
