@@ -16,6 +16,7 @@ from .offload import ThreadPools
 from .outputs.pooling import PoolingStream
 from .outputs.processor import output_processors
 from .outputs.stream import OpenRequest, OutputStream
+from .parsers.channels.formats import find_channel_format
 from .request import GenerationRequest, PoolingRequest
 from .request_log import RequestRecord
 from .structured.planner import OutputPlanner
@@ -41,18 +42,17 @@ class Frontend:
         self.client = client
         self.pools = ThreadPools()
         self.vocabulary = Vocabulary(engine_config.tokenizer_files.small_files(), vocab_size)
-        self.prompts = PromptBuilder(engine_config, self.vocabulary, self.pools)
+        parsers = settings.tool_call_parser, settings.reasoning_parser
+        added_tokens = self.vocabulary.tokenizer.get_added_vocab()
+        writable = [text for text, token in added_tokens.items() if token < vocab_size]
+        channels = find_channel_format(*parsers, engine_config.spec.model_type, writable)
+        self.prompts = PromptBuilder(engine_config, self.vocabulary, self.pools, channels)
         self._pooling_prompts = engine_config.spec.pooling and PoolingPromptBuilder(
             engine_config, self.vocabulary, self.pools
         )
-        self._sequences = SequenceBuilder(engine_config, self.vocabulary, rank)
-        self._planner = OutputPlanner(
-            settings.tool_call_parser,
-            settings.reasoning_parser,
-            self.vocabulary.tokenizer.get_added_vocab(),
-            vocab_size,
-            self.pools,
-        )
+        chat_stop_tokens = [added_tokens[channels.stop_tag]] if channels else []
+        self._sequences = SequenceBuilder(engine_config, self.vocabulary, rank, chat_stop_tokens)
+        self._planner = OutputPlanner(*parsers, added_tokens, vocab_size, self.pools, channels)
 
         self.open_requests = 0
         self.draining = False

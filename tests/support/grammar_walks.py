@@ -22,7 +22,7 @@ class Walker:
         self.tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
         self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self.tokenizer.decoder = decoders.ByteLevel()
-        self.tokenizer.add_special_tokens(["<|end|>"])
+        self.tokenizer.add_special_tokens(["<|endoftext|>"])
         self.tokenizer.add_tokens(list(tags))
         self.tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "config.json").write_text("{}")

@@ -12,10 +12,12 @@ import jinja2
 from ....protos.errors import StartError
 from ..errors import ApiError
 from ..misspellings import refuse_misspelling
+from ..parsers.channels.formats import GEMMA4, HARMONY, ChannelFormat
 from ..parsers.reasoning import CLOSER, OPENER
 from ..parsers.tool_calls import CallFormat
 from ..request import Chat, Message, ReasoningHint, ToolCall
 from ..tokenizer.control_tokens import SpecialTokenEscaper
+from . import template_channels as channels
 from .template_messages import MessageFormat, PlainMessage, plain_message
 from .template_omissions import refuse_omissions
 from .template_rewrites import with_alternating_roles, with_images_after_results, with_tools_as_text
@@ -56,11 +58,13 @@ class ChatTemplate:
         tokenizer: Any,
         override: str | None,
         call_format: CallFormat | None,
+        channel_format: ChannelFormat | None,
         defaults: dict[str, Any],
     ) -> None:
         """`call_format` is that of --tool-call-parser; `defaults` are the server's variables."""
         self._tokenizer = tokenizer
         self._call_format = call_format
+        self._channel_format = channel_format
         self._override = override
         self._defaults = defaults
         # Passed as keywords, these would steer transformers and never reach the template.
@@ -71,6 +75,7 @@ class ChatTemplate:
         self._format = functools.cache(self._find_format)
         self._refuses_free_order = functools.cache(self._try_free_order)
         self._drops_result_images = functools.cache(self._try_result_images)
+        self._joins_replies = functools.cache(self._try_two_replies)
         self._escape = SpecialTokenEscaper(self._control_tokens()).escape
 
     @property
@@ -90,10 +95,14 @@ class ChatTemplate:
             ) from None
 
     def messages(self, chat: Chat, source: str) -> list[PlainMessage]:
-        """Only the assistant's own turns keep their special tokens."""
+        """Only the assistant's own turns keep their special tokens.
+
+        With a channel format they do not: its parser returns none, so what looks like one is text.
+        """
         format = self._format(source)
         plain = (plain_message(message, format) for message in chat.messages)
-        return [each if each["role"] == "assistant" else self._escaped(each) for each in plain]
+        verbatim = None if self._channel_format else "assistant"
+        return [each if each["role"] == verbatim else self._escaped(each) for each in plain]
 
     def render(self, chat: Chat, messages: list[PlainMessage], source: str) -> str:
         """Refuses a chat of which the template would leave a part out."""
@@ -111,6 +120,12 @@ class ChatTemplate:
             takes_parts = isinstance(messages[0]["content"], list)
             if self._call_format and not knows_tools:
                 messages, tools = with_tools_as_text(messages, tools, self._call_format), None
+            if self._channel_format is HARMONY:
+                messages, tools = channels.harmony_messages(messages), channels.harmony_tools(tools)
+            elif self._channel_format is GEMMA4 and self._joins_replies(source):
+                messages = channels.with_preambles_apart(messages)
+            elif self._channel_format is GEMMA4:
+                messages = channels.with_preambles_as_reasoning(messages)
             if takes_parts and self._drops_result_images(source):
                 messages = with_images_after_results(messages)
             if self._refuses_free_order(source, takes_parts):
@@ -147,6 +162,10 @@ class ChatTemplate:
         self._check_variables(variables, names, "chat_template_kwargs")
         if chat.documents and "documents" not in names:
             raise ApiError("This model's chat template has no use for documents.", "documents")
+        if self._channel_format is HARMONY:
+            chat = channels.with_harmony_effort(chat)
+        elif self._channel_format is GEMMA4:
+            chat = channels.with_effort_as_switch(chat)
         hinted = _hinted_variables(chat.reasoning_hint, names)
         return hinted | _reasoning_variables(chat.reasoning_effort, source) | variables
 
@@ -215,6 +234,14 @@ class ChatTemplate:
 
         return not shows(sample) and shows(with_alternating_roles(sample))
 
+    def _try_two_replies(self, source: str) -> bool:
+        """Whether the template makes one turn of the assistant's messages in a row."""
+        replies = [{"role": "assistant", "content": text} for text in ("first_", "second")]
+        with contextlib.suppress(ApiError):
+            prompt = self._apply([_SAMPLE_TURNS[0], *replies], None, chat_template=source)
+            return "first_second" in prompt
+        return False
+
     def _control_tokens(self) -> set[str]:
         """The special tokens, and any other added ones with which the template marks turns."""
         turns = ""
@@ -223,6 +250,7 @@ class ChatTemplate:
         added = self._tokenizer.added_tokens_decoder.values()
         tags = {token.content for token in added if token.content.startswith(("<", "["))}
         marks = {tag for tag in tags - {OPENER, CLOSER} if tag in turns}
+        marks.update(self._channel_format.tags if self._channel_format else ())
         return marks.union(token.content for token in added if token.special)
 
     def _compile(self) -> None:

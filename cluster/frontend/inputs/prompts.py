@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from .. import limits
 from ..errors import ApiError, ContextLengthError
 from ..offload import SMALL, ThreadPools, json_size
+from ..parsers.channels.formats import ChannelFormat
 from ..parsers.reasoning import ReasoningState, reasoning_state_after
 from ..parsers.tool_calls import CALL_FORMATS
 from ..request import Chat, GenerationRequest, RawPrompts
@@ -41,8 +42,13 @@ class Prompt:
 
 class PromptBuilder:
     def __init__(
-        self, engine_config: "EngineConfig", vocabulary: Vocabulary, pools: ThreadPools
+        self,
+        engine_config: "EngineConfig",
+        vocabulary: Vocabulary,
+        pools: ThreadPools,
+        channel_format: ChannelFormat | None = None,
     ) -> None:
+        self._channel_format = channel_format
         self._vocabulary = vocabulary
         self._run = pools.run
         self._model = engine_config.served_names[0]
@@ -58,7 +64,9 @@ class PromptBuilder:
             override = override or self._images.chat_template
         call_format = CALL_FORMATS.get(engine_config.settings.tool_call_parser or "")
         defaults = engine_config.settings.default_chat_template_kwargs
-        self.template = ChatTemplate(vocabulary.tokenizer, override, call_format, defaults)
+        self.template = ChatTemplate(
+            vocabulary.tokenizer, override, call_format, channel_format, defaults
+        )
 
     async def close(self) -> None:
         if self._images:
@@ -79,8 +87,11 @@ class PromptBuilder:
         text, sources = await self._run(_render_size(chat), self._render, chat, max_characters)
         special = self._adds_special_tokens(chat, text)
         tokens = await self._run(len(text), self._vocabulary.encode_chat, text, special)
-        continued = chat.messages[-1].text if chat.continue_final_message else ""
-        reasoning = reasoning_state_after(text, continued)
+        if self._channel_format:
+            reasoning = self._channel_format.state_after(text)
+        else:
+            continued = chat.messages[-1].text if chat.continue_final_message else ""
+            reasoning = reasoning_state_after(text, continued)
         if not (self._images and sources):
             return Prompt(tokens, reasoning=reasoning)
         images = await self._images.expand(tokens, sources)

@@ -10,7 +10,7 @@ from ....protos.scheduler_pb2 import LAST_TOKEN, MEAN, Request
 from .. import limits
 from ..client.request_state import SequenceState
 from ..errors import ApiError
-from ..request import GenerationRequest, PoolingRequest, SamplingParams
+from ..request import Chat, GenerationRequest, PoolingRequest, SamplingParams
 from ..tokenizer.vocabulary import Vocabulary
 from .lengths import OutputLengths
 from .prompts import Prompt
@@ -26,7 +26,15 @@ _SUPPRESSED = -1e30
 
 
 class SequenceBuilder:
-    def __init__(self, engine_config: "EngineConfig", vocabulary: Vocabulary, rank: int) -> None:
+    def __init__(
+        self,
+        engine_config: "EngineConfig",
+        vocabulary: Vocabulary,
+        rank: int,
+        chat_stop_tokens: list[int],
+    ) -> None:
+        """`chat_stop_tokens` end a chat's reply, whether or not the model's files list them."""
+        self._chat_stop_tokens = chat_stop_tokens
         self._vocabulary = vocabulary
         self._shapes = engine_config.shapes
         self._eos_tokens = engine_config.eos_tokens
@@ -57,7 +65,7 @@ class SequenceBuilder:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logit_bias=self._bias(params.logit_bias) | self._suppressed,
-            stop_tokens=self._stop_tokens(params),
+            stop_tokens=self._stop_tokens(request),
             min_tokens=self._lengths.min_tokens(request),
             logprobs=self._top_logprobs(params.logprobs, request.param("logprobs")),
             prompt_logprobs=self._top_logprobs(params.prompt_logprobs, "prompt_logprobs"),
@@ -151,9 +159,12 @@ class SequenceBuilder:
         self._vocabulary.check(bias, "logit_bias")
         return {token: value for token, value in bias.items() if value}
 
-    def _stop_tokens(self, params: SamplingParams) -> list[int]:
+    def _stop_tokens(self, request: GenerationRequest) -> list[int]:
+        params, ends = request.sampling, [*self._eos_tokens]
+        if isinstance(request.input, Chat):
+            ends += self._chat_stop_tokens
         self._vocabulary.check(params.stop_token_ids, "stop_token_ids")
-        tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_tokens)}
+        tokens = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
         if len(tokens) > (limit := self._shapes.max_stop_tokens):
             raise ApiError(
                 f"stop_token_ids and the end-of-sequence tokens are {len(tokens)} ids; "

@@ -8,6 +8,7 @@ from ..parsers.tool_calls import CallFormat
 from .template_messages import PlainMessage
 
 _Content = str | list[dict[str, Any]]
+_SYSTEM_ROLES = ("system", "developer")
 
 
 def with_tools_as_text(
@@ -50,9 +51,10 @@ def with_alternating_roles(messages: list[PlainMessage]) -> list[PlainMessage]:
     """The system messages at the start become one, and later ones join the user's turn."""
     turns: list[list[PlainMessage]] = []
     for message in messages:
-        if message["role"] == "system" and turns and turns[-1][0]["role"] != "system":
-            message = message | {"role": "user"}
-        if turns and turns[-1][0]["role"] == message["role"] in ("system", "user"):
+        last = turns[-1][0]["role"] if turns else None
+        if message["role"] in _SYSTEM_ROLES and last:
+            message = message | {"role": last if last in _SYSTEM_ROLES else "user"}
+        if last == message["role"] in (*_SYSTEM_ROLES, "user"):
             turns[-1].append(message)
         else:
             turns.append([message])

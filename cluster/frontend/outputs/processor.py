@@ -38,12 +38,16 @@ class _TextRules:
         skipped = (
             vocabulary.special - plan.tag_tokens if params.skip_special_tokens else frozenset()
         )
+        texts = {token: vocabulary.special_texts[token] for token in skipped if params.stop}
+        self.has_markers = bool(plan.markers)
+        if self.has_markers:
+            skipped = skipped.union(plan.markers)
+            texts |= zip(plan.markers, plan.tags, strict=True)
         # The tokens that add nothing to the text.
         self.hidden = skipped
         if not params.include_stop_str_in_output:
             self.hidden = skipped.union(sampling.stop_tokens)
-        texts = {token: vocabulary.special_texts[token] for token in skipped if params.stop}
-        self.stops = StopRules(params, texts, plan.tags, plan.is_json)
+        self.stops = StopRules(params, texts, plan.tags, plan.markers, plan.is_json)
         self.min_tokens = sampling.min_tokens
         self.stop_token_ids = params.stop_token_ids
         self.has_logprobs = params.logprobs is not None
@@ -108,8 +112,12 @@ class OutputProcessor:
         sequence, add, parser = self.sequence, self._detokenizer.add, self._parser
         tokens = sequence.output[self.length : self.length + limit]
         # One by one where it matters at which token a text, or the reasoning, ends.
-        if self._stops or (parser and (parser.may_reason or self._rules.has_logprobs)):
-            surrogates = self._rules.stops.surrogates
+        surrogates = self._rules.stops.surrogates
+        if (
+            self._stops
+            or surrogates
+            or (parser and (parser.may_reason or self._rules.has_logprobs))
+        ):
             for token in tokens:
                 self.length += 1
                 may_reason = parser and parser.may_reason
@@ -153,7 +161,9 @@ class OutputProcessor:
             text = text.removeprefix(" ")
         self.finish_reason = ending
         if self._output_stops:
-            text = self._rules.stops.visible(self._until_stop(self._output_stops, text, ending))
+            text = self._until_stop(self._output_stops, text, ending)
+            # A parser that reads markers drops the other surrogates itself.
+            text = text if self._rules.has_markers else self._rules.stops.visible(text)
         if self._parser:
             self._add_parsed(self._parser.feed(text, self.finish_reason))
         else:

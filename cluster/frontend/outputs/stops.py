@@ -4,11 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 
 from ..request import SamplingParams
+from ..tokenizer.control_tokens import MARKERS, STOP_SURROGATES
 
-# A special token that the reply skips has no text in which to find a stop string. While looking, it
-# is written as a lone surrogate, which no decoded text holds.
-_SURROGATES = [chr(code) for code in range(0xD800, 0xE000)]
-_WITHOUT_SURROGATES = dict.fromkeys(map(ord, _SURROGATES))
+_WITHOUT_SURROGATES = dict.fromkeys(map(ord, STOP_SURROGATES + MARKERS))
 
 
 class StopRules:
@@ -17,6 +15,9 @@ class StopRules:
     A stop string that names a skipped special token or one of `tags` is looked for in all that the
     model writes. With a parser, any other is looked for in the content alone, so that it cuts
     neither reasoning nor a tool call.
+
+    A skipped token has no text in which to find a stop string, so it is written as a surrogate.
+    That of a token in `markers` is its marker.
     """
 
     def __init__(
@@ -24,14 +25,15 @@ class StopRules:
         params: SamplingParams,
         skipped: Mapping[int, str],
         tags: Collection[str],
+        markers: Mapping[int, str],
         is_json: bool,
     ) -> None:
         self._keeps_stop = params.include_stop_str_in_output
         stops = [stop for stop in params.stop if stop]
         joined = "\0".join(stops)
         named = [token for token, text in skipped.items() if text in joined] if stops else []
-        self.surrogates = dict(zip(named, _SURROGATES, strict=False))
-        by_text = {skipped[token]: surrogate for token, surrogate in self.surrogates.items()}
+        self.surrogates = dict(zip(named, STOP_SURROGATES, strict=False)) | dict(markers)
+        by_text = {skipped[t]: self.surrogates[t] for t in named if t in self.surrogates}
         # From each form in which a stop string may appear, to the string as it was given.
         self._in_output: dict[str, str] = {}
         self._in_content: dict[str, str] = {}

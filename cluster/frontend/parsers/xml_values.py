@@ -10,14 +10,9 @@ from typing import Any
 
 import orjson
 
-from ..structured.json_schemas import Schema, resolved
+from ..structured.json_schemas import ANNOTATIONS, Schema, resolved
 
 VALUE_END = "\n</parameter>"
-# Keywords that constrain no value.
-ANNOTATIONS = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-    | {"$comment", "$schema", "$id", "$defs", "definitions", "x-guidance"}
-)
 
 # Chat templates write these as Python does, and models do so too.
 _WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}

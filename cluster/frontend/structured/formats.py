@@ -6,7 +6,7 @@ import orjson
 from llguidance import regex_to_lark
 
 from ..errors import ApiError
-from ..request import OutputFormat
+from ..request import OutputFormat, Tool, ToolChoice
 from .json_schemas import enforceable, leniency
 
 MAX_GRAMMAR_BYTES = 512 * 1024
@@ -14,6 +14,8 @@ MAX_GRAMMAR_BYTES = 512 * 1024
 # than that, a model may write whitespace until it runs out of tokens.
 JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
+# Keywords through which a schema may admit keys that its `properties` do not list.
+_OPENING = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
 
 def json_format(
@@ -43,6 +45,22 @@ def grammar_format(param: str, grammar: str) -> OutputFormat:
 def read_schema(schema: dict[str, Any], param: str) -> dict[str, Any]:
     encode(schema, param)
     return enforceable(schema, param)
+
+
+def arguments_schema(tool: Tool, choice: ToolChoice) -> dict[str, Any]:
+    """If it is enforced, it has no unlisted keys: a function has no use for invented arguments."""
+    if not (choice.is_forced or tool.strict):
+        return ANY_OBJECT
+    schema = ANY_OBJECT | (tool.parameters or {"properties": {}})
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in listed for name in required)
+        and _OPENING.isdisjoint(schema)
+    ):
+        schema["additionalProperties"] = False
+    return read_schema(schema, "tools")
 
 
 def with_options(

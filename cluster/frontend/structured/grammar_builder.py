@@ -7,24 +7,19 @@ from typing import Any
 from ..parsers import reasoning
 from ..parsers.reasoning import ReasoningState
 from ..parsers.tool_calls import CallFormat
-from ..request import OutputFormat, Tool, ToolChoice
-from .formats import ANY_OBJECT, read_schema, with_options
+from ..request import OutputFormat, ToolChoice
+from .formats import arguments_schema, with_options
 from .json_schemas import embedded, leniency
-from .lark import ANYTHING, literal, text_without
+from .lark import ANYTHING, LarkGrammar, literal, text_without
 from .xml_rules import XmlCallRules
-
-# Keywords through which a schema may admit keys that its `properties` do not list.
-_OPENING = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
 
 class GrammarBuilder:
-    """The top grammar is in Lark. Schemas and users' grammars are parts that it calls by name."""
+    """For the formats whose tags are text to a parser."""
 
     def __init__(self, token_ids: Mapping[str, int], call_format: CallFormat) -> None:
-        self._token_ids = token_ids
+        self._grammar = LarkGrammar(token_ids)
         self._call_format = call_format
-        self._rules: list[str] = []
-        self._parts: list[dict[str, Any]] = []
         # The schemas that share one part, and so its options.
         self._joined: list[dict[str, Any]] = []
 
@@ -33,16 +28,14 @@ class GrammarBuilder:
     ) -> dict[str, Any]:
         if choice is None:
             assert answer is not None
-            body = self._part("answer", answer)
+            body = self._grammar.part("answer", answer)
         elif self._call_format.closer:
             body = self._tagged_calls(choice, answer)
         else:
             body = self._bare_calls(choice, answer)
         if choice is None and state is ReasoningState.OVER:
-            return {"grammars": self._parts}
-        start = f"start: {self._reasoning_rule(state)} ({body})"
-        top = {"name": "reply", "lark_grammar": "\n".join([start, *self._rules])}
-        return {"grammars": [top, *self._parts]}
+            return {"grammars": self._grammar.parts}
+        return self._grammar.whole(f"{self._reasoning_rule(state)} ({body})")
 
     def without_leniency(self) -> list[dict[str, Any]]:
         """Grammars of the schemas that share a part with a more lenient one, each kind by itself.
@@ -66,29 +59,36 @@ class GrammarBuilder:
         if state is ReasoningState.OVER:
             return ""
         rest = f"{self._text_through('reasoning', reasoning.CLOSER)} {json.dumps(reasoning.GAP)}"
-        return rest if state is ReasoningState.OPEN else f"({self._tag(reasoning.OPENER)} {rest})?"
+        return (
+            rest
+            if state is ReasoningState.OPEN
+            else f"({self._grammar.tag(reasoning.OPENER)} {rest})?"
+        )
 
     def _tagged_calls(self, choice: ToolChoice, answer: OutputFormat | None) -> str:
-        opener, closer = self._tag(self._call_format.opener), self._tag(self._call_format.closer)
+        opener, closer = (
+            self._grammar.tag(self._call_format.opener),
+            self._grammar.tag(self._call_format.closer),
+        )
         if self._call_format.is_xml:
-            call = XmlCallRules(self._rules, self._part).call(choice)
+            call = XmlCallRules(self._grammar).call(choice)
         else:
-            call = self._part("call", self._calls_schema(choice))
+            call = self._grammar.part("call", self._calls_schema(choice))
         more = f'("\\n" {opener} opened_call)*' if choice.parallel else ""
-        self._rules.append(f'opened_call: "\\n" {call} "\\n" {closer}')
+        self._grammar.rules.append(f'opened_call: "\\n" {call} "\\n" {closer}')
         calls = f"opened_call {more}"
         if choice.is_forced:
             return f"{opener} {calls}"
         if answer:
-            return f"{opener} {calls} | {self._part('answer', answer)}"
+            return f"{opener} {calls} | {self._grammar.part('answer', answer)}"
         openers = self._call_format.openers
-        self._rules.append(f"PROSE: {text_without(*openers)}")
+        self._grammar.rules.append(f"PROSE: {text_without(*openers)}")
         return f"{self._text_through('preface', *openers)} {calls} | PROSE"
 
     def _bare_calls(self, choice: ToolChoice, answer: OutputFormat | None) -> str:
         tag = (
-            f"{self._tag(self._call_format.opener)}?"
-            if self._call_format.opener in self._token_ids
+            f"{self._grammar.tag(self._call_format.opener)}?"
+            if self._call_format.opener in self._grammar.token_ids
             else ""
         )
         calls_schema = self._calls_schema(choice)
@@ -98,25 +98,26 @@ class GrammarBuilder:
             either = [embedded(answer.schema, "answer"), *calls_schema.schema["anyOf"]]
             options = calls_schema.schema["x-guidance"] | answer.schema["x-guidance"]
             schema = {"anyOf": either, "x-guidance": options}
-            return f"{tag} {self._part('answer', OutputFormat(answer.param, schema))}"
-        call = self._part("call", calls_schema)
+            return f"{tag} {self._grammar.part('answer', OutputFormat(answer.param, schema))}"
+        call = self._grammar.part("call", calls_schema)
         calls = f'{tag} {call} ("; " {call})*' if choice.parallel else f"{tag} {call}"
         if choice.is_forced:
             return calls
         if answer:
-            return f"{calls} | {self._part('answer', answer)}"
+            return f"{calls} | {self._grammar.part('answer', answer)}"
         # What the parser would take for a call, or for reasoning that a call could follow.
         not_prose = rf"/(\s|\{{|{literal(reasoning.OPENER)}){ANYTHING}/"
-        self._rules.append(f"PROSE: {text_without(self._call_format.opener)} & ~{not_prose}")
+        self._grammar.rules.append(
+            f"PROSE: {text_without(self._call_format.opener)} & ~{not_prose}"
+        )
         return f"{calls} | PROSE"
 
     def _calls_schema(self, choice: ToolChoice) -> OutputFormat:
         key = self._call_format.arguments_key
         calls, options = [], {}
         for index, tool in enumerate(choice.tools):
-            arguments = ANY_OBJECT
+            arguments = arguments_schema(tool, choice)
             if choice.is_forced or tool.strict:
-                arguments = read_schema(_arguments_schema(tool), "tools")
                 self._joined.append(arguments)
             options |= leniency(arguments)
             properties = {"name": {"const": tool.name}, key: embedded(arguments, f"tool{index}")}
@@ -130,37 +131,12 @@ class GrammarBuilder:
             )
         return OutputFormat("tools", with_options({"anyOf": calls, "x-guidance": options}))
 
-    def _part(self, name: str, format: OutputFormat) -> str:
-        if format.schema is None:
-            self._parts.append({"name": name, "lark_grammar": format.grammar})
-        else:
-            self._parts.append({"name": name, "json_schema": format.schema})
-        return f"@{name}"
-
-    def _tag(self, text: str) -> str:
-        """To llguidance an added token is no text, and only its id matches it."""
-        return f"<[{self._token_ids[text]}]>" if text in self._token_ids else json.dumps(text)
-
     def _text_through(self, name: str, tag: str, *banned: str) -> str:
         """A rule for any text up to the first `tag`, and the tag. The text has none of `banned`."""
-        if tag in self._token_ids:
+        if tag in self._grammar.token_ids:
             # The parser reads text, so it would take the tag spelled in other tokens for the tag.
-            self._rules.append(f"{name.upper()}: {text_without(tag, *banned)}")
-            return f"{name.upper()} {self._tag(tag)}"
+            self._grammar.rules.append(f"{name.upper()}: {text_without(tag, *banned)}")
+            return f"{name.upper()} {self._grammar.tag(tag)}"
         others = f" & {text_without(*banned)}" if banned else ""
-        self._rules.append(f"{name}[lazy]: /{ANYTHING}{literal(tag)}/{others}")
+        self._grammar.rules.append(f"{name}[lazy]: /{ANYTHING}{literal(tag)}/{others}")
         return name
-
-
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """The parameters, closed to unlisted keys: a function has no use for invented arguments."""
-    schema = ANY_OBJECT | (tool.parameters or {"properties": {}})
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in listed for name in required)
-        and _OPENING.isdisjoint(schema)
-    ):
-        schema["additionalProperties"] = False
-    return schema

@@ -13,6 +13,11 @@ Schema = dict[str, Any]
 LENIENT_ADVICE = (
     'To go ahead without it, add "x-guidance": {"lenient": true} at the schema\'s root.'
 )
+# Keywords that constrain no value.
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"$comment", "$schema", "$id", "$defs", "definitions", "x-guidance"}
+)
 
 # llguidance holds numbers as doubles, which count no further than this without gaps.
 _MAX_EXACT = 2**53 - 1

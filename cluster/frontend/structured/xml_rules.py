@@ -2,18 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable
-from typing import Any
-
-import orjson
 
 from ..errors import ApiError
 from ..parsers.xml_scanner import FUNCTION_CLOSER, FUNCTION_OPENER, NAME, PARAMETER_OPENER
-from ..parsers.xml_values import ANNOTATIONS, VALUE_END, ValueType, parameter_schema
-from ..request import OutputFormat, Tool, ToolChoice
-from .formats import read_schema, with_options
-from .json_schemas import LENIENT_ADVICE, Schema, extracted, leniency, resolved
-from .lark import literal
+from ..parsers.xml_values import VALUE_END, ValueType, parameter_schema
+from ..request import Tool, ToolChoice
+from .formats import read_schema
+from .json_schemas import ANNOTATIONS, LENIENT_ADVICE, Schema, leniency, resolved
+from .lark import LarkGrammar, literal
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _END = json.dumps(f"{VALUE_END}\n")
@@ -23,12 +19,8 @@ _ANY_TEXT = ValueType({"type": "string"}, {})
 class XmlCallRules:
     """Parameters come in the order of `properties`, as the keys of enforced JSON do."""
 
-    def __init__(self, rules: list[str], add_part: Callable[[str, OutputFormat], str]) -> None:
-        """It adds to `rules`. `add_part` adds a grammar, and returns how a rule refers to it."""
-        self._rules = rules
-        self._add_part = add_part
-        # Equal values share a rule or a part, by their definition.
-        self._names: dict[str | bytes, str] = {}
+    def __init__(self, grammar: LarkGrammar) -> None:
+        self._grammar = grammar
 
     def call(self, choice: ToolChoice) -> str:
         """A rule for one call of any of the tools."""
@@ -39,7 +31,7 @@ class XmlCallRules:
             else:
                 parameters = f"({self._other_opener([])} {self._plain(_ANY_TEXT)})*"
             calls.append(f"{json.dumps(f'{FUNCTION_OPENER}{tool.name}>\n')} {parameters}")
-        self._rules.append(f"call: ({' | '.join(calls)}) {json.dumps(FUNCTION_CLOSER)}")
+        self._grammar.rules.append(f"call: ({' | '.join(calls)}) {json.dumps(FUNCTION_CLOSER)}")
         return "call"
 
     def _parameters(self, tool: Tool) -> str:
@@ -53,7 +45,7 @@ class XmlCallRules:
             # The parser knows only the schema as it was given.
             kind = ValueType(parameter_schema(given, name), given)
             rule = self._plain(kind) if kind.is_plain else None
-            return rule or f"{self._json(parameter_schema(root, name), root)} {_END}"
+            return rule or f"{self._grammar.json_value(parameter_schema(root, name), root)} {_END}"
 
         rules = [
             f"({json.dumps(f'{PARAMETER_OPENER}{name}>\n')} {value(name)})"
@@ -73,33 +65,11 @@ class XmlCallRules:
             # With no line feed in them, the first characters cannot begin an end that is too early.
             texts.append(rf"[^\n]{{{least}}}(?s:.{{0,{'' if most is None else most - least}}})")
         definition = f"/({'|'.join(texts)}){literal(VALUE_END)}/"
-        return f'{self._named("text{}[lazy]", definition)} "\\n"'
-
-    def _json(self, schema: Any, root: Schema) -> str:
-        """On one line, as chat templates write it."""
-        if isinstance(schema, dict) and b'"$ref"' in orjson.dumps(schema):
-            schema = extracted(schema, root)
-        elif isinstance(schema, dict):
-            schema = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-        else:
-            schema = {"allOf": [schema]}
-        schema = with_options(schema | {"x-guidance": leniency(root)}, whitespace=None)
-        if (key := orjson.dumps(schema)) not in self._names:
-            name = f"value{len(self._names)}"
-            self._names[key] = self._add_part(name, OutputFormat("tools", schema))
-        return self._names[key]
+        return f'{self._grammar.named("text{}[lazy]", definition)} "\\n"'
 
     def _other_opener(self, taken: list[str]) -> str:
         name = f"/{NAME}/" + (f" & ~({' | '.join(map(json.dumps, taken))})" if taken else "")
-        return self._named("TAG{}", f'{json.dumps(PARAMETER_OPENER)} ({name}) ">\\n"')
-
-    def _named(self, head: str, definition: str) -> str:
-        """The name of a rule or terminal with this definition. `head` has a place for a number."""
-        if definition not in self._names:
-            head = head.format(len(self._names))
-            self._names[definition] = head.partition("[")[0]
-            self._rules.append(f"{head}: {definition}")
-        return self._names[definition]
+        return self._grammar.named("TAG{}", f'{json.dumps(PARAMETER_OPENER)} ({name}) ">\\n"')
 
 
 def _object_schema(root: Schema, tool: str) -> Schema:

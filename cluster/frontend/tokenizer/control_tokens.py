@@ -16,6 +16,10 @@ from tokenizers import normalizers
 
 # Digits pass unchanged through `tojson`, `trim` and the other filters of templates.
 SEPARATOR = f"{secrets.randbelow(10**30):030}"
+# In a model's output, lone surrogates stand for special tokens, since no decoded text holds one.
+# Markers are for those that a parser reads, and the others for those that a stop string names.
+STOP_SURROGATES = "".join(map(chr, range(0xD800, 0xDFF0)))
+MARKERS = "".join(map(chr, range(0xDFF0, 0xE000)))
 
 
 def without_separator(normalizer: Any) -> Any:
