@@ -36,14 +36,14 @@ def step_values(step: Step) -> tuple:
         (step.epoch, step.number, step.token_bucket, step.row_bucket),
         step.released_slots[:],
         admissions,
-        (step.grown_slots[:], step.new_pages[:]),
+        [(edits.slots[:], edits.indices[:], edits.pages[:]) for edits in step.edits],
         step.decode_slots[:],
         (step.chunk_slots[:], step.chunk_lengths[:]),
     )
 
 
 def build_step(
-    numbers: tuple, released: list, admissions: list, growth: tuple, decoding: list, chunks: tuple
+    numbers: tuple, released: list, admissions: list, growth: list, decoding: list, chunks: tuple
 ) -> bytes:
     message = ToWorker()
     step = message.step
@@ -60,9 +60,8 @@ def build_step(
             sampling=sampling,
             prompt_logprobs_start=prompt_logprobs_start,
         )
-    if growth[0]:
-        step.grown_slots.extend(growth[0])
-        step.new_pages.extend(growth[1])
+    for slots, indices, pages in growth:
+        step.edits.add(slots=slots, indices=indices, pages=pages)
     step.decode_slots.extend(decoding)
     if chunks[0]:
         step.chunk_slots.extend(chunks[0])

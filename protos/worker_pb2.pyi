@@ -21,14 +21,13 @@ class ToWorker(_message.Message):
     def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "reset", "released_slots", "admissions", "grown_slots", "new_pages", "encodes", "dropped_tickets", "decode_slots", "chunk_slots", "chunk_lengths", "decode_tokens", "image_spans", "token_bucket", "row_bucket")
+    __slots__ = ("epoch", "number", "reset", "released_slots", "admissions", "edits", "encodes", "dropped_tickets", "decode_slots", "chunk_slots", "chunk_lengths", "decode_tokens", "image_spans", "token_bucket", "row_bucket")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
-    GROWN_SLOTS_FIELD_NUMBER: _ClassVar[int]
-    NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
     ENCODES_FIELD_NUMBER: _ClassVar[int]
     DROPPED_TICKETS_FIELD_NUMBER: _ClassVar[int]
     DECODE_SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -43,8 +42,7 @@ class Step(_message.Message):
     reset: bool
     released_slots: _containers.RepeatedScalarFieldContainer[int]
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
-    grown_slots: _containers.RepeatedScalarFieldContainer[int]
-    new_pages: _containers.RepeatedScalarFieldContainer[int]
+    edits: _containers.RepeatedCompositeFieldContainer[BlockTableEdits]
     encodes: _containers.RepeatedCompositeFieldContainer[Encode]
     dropped_tickets: _containers.RepeatedScalarFieldContainer[int]
     decode_slots: _containers.RepeatedScalarFieldContainer[int]
@@ -54,7 +52,19 @@ class Step(_message.Message):
     image_spans: _containers.RepeatedCompositeFieldContainer[ImageSpan]
     token_bucket: int
     row_bucket: int
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., grown_slots: _Optional[_Iterable[int]] = ..., new_pages: _Optional[_Iterable[int]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., dropped_tickets: _Optional[_Iterable[int]] = ..., decode_slots: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., decode_tokens: _Optional[_Iterable[int]] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., token_bucket: _Optional[int] = ..., row_bucket: _Optional[int] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[BlockTableEdits, _Mapping]]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., dropped_tickets: _Optional[_Iterable[int]] = ..., decode_slots: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., decode_tokens: _Optional[_Iterable[int]] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., token_bucket: _Optional[int] = ..., row_bucket: _Optional[int] = ...) -> None: ...
+
+class BlockTableEdits(_message.Message):
+    __slots__ = ("group", "slots", "indices", "pages")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("slot", "tokens", "prompt_length", "computed", "pages", "sampling", "prompt_logprobs_start", "shared_from")

@@ -46,7 +46,7 @@ class Scheduler:
         self.ingresses = IngressRegistry(config.shapes, stats)
         self.serving = False
         self._queue = WaitingQueue()
-        self._router = Router(config, self._queue, self.replicas)
+        self._router = Router(self._queue, self.replicas)
         self._quarantine = Quarantine(
             config, self.replicas, self._queue, self._router, self.ingresses, stats
         )

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from ...protos.cache_groups import MAIN_POOL, pool_sizes
 from ...protos.shapes_pb2 import Shapes
+from ...worker.backend.cache_layout import layer_caches
 from ...worker.models.spec import MlpSpec, ModelSpec, MoeSpec
 from ...worker.models.stages import stage_layers
 from ...worker.weights.formats import ITEM_BYTES, TPU_LANES, WeightFormat
-from ...worker.weights.sizing import kv_bytes_per_token, weight_bytes
+from ...worker.weights.sizing import page_bytes, weight_bytes
 from .parallel import ParallelConfig
 
 _MIB = 1 << 20
@@ -28,15 +30,22 @@ class DeviceMemory:
     # Allowances, which `podserve plan` checks against the compiled programs.
     programs: int
     scratch: int
-    # One page of KV.
-    page: int
+    # One page of each pool.
+    pages: dict[int, int]
 
     @property
     def fixed(self) -> int:
         return self.weights + self.tables + self.programs + self.scratch
 
-    def total(self, pages: int) -> int:
-        return self.fixed + pages * self.page
+    def pools(self, shapes: Shapes) -> dict[int, int]:
+        return {pool: size * self.pages[pool] for pool, size in pool_sizes(shapes).items()}
+
+    def own_pools(self, shapes: Shapes) -> int:
+        """All but the main pool."""
+        return sum(size for pool, size in self.pools(shapes).items() if pool != MAIN_POOL)
+
+    def total(self, shapes: Shapes) -> int:
+        return self.fixed + sum(self.pools(shapes).values())
 
 
 @cache
@@ -50,7 +59,7 @@ def machine_memory() -> int:
 def stage_memories(
     spec: ModelSpec, parallel_config: ParallelConfig, quantization: str | None, shapes: Shapes
 ) -> list[DeviceMemory]:
-    """One for each stage. It does not read the size of the pool from `shapes`."""
+    """One for each stage. It does not read the sizes of the pools from `shapes`."""
     decoder, item = spec.decoder, ITEM_BYTES[parallel_config.dtype]
     # One more row takes the padding, and a TPU stores rows by eights.
     slots = (shapes.max_num_seqs // 8 + 1) * 8
@@ -65,12 +74,17 @@ def stage_memories(
     def memory(stage: int) -> DeviceMemory:
         layers = stage_layers(decoder.num_layers, num_stages, stage)
         is_first, is_last = stage == 0, stage == num_stages - 1
+        pages = dict.fromkeys(pool_sizes(shapes), 0)
+        for index, each in layer_caches(decoder, shapes, layers).items():
+            if each.owner == index:
+                mixer = decoder.layers[index].mixer
+                pages[each.pool] += page_bytes(mixer, device, dtype, shards, shapes.page_size)
         return DeviceMemory(
             weights=weight_bytes(spec, weight_format, layers),
             tables=(embeddings if is_first else 0) + (slot_tables if is_last else 0),
             programs=_program_allowance(shapes),
             scratch=_scratch_allowance(spec, parallel_config, shapes),
-            page=kv_bytes_per_token(decoder, device, dtype, shards, layers) * shapes.page_size,
+            pages=pages,
         )
 
     return [memory(stage) for stage in range(num_stages)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...protos.errors import StartError
 from ...worker.files.model_files import ModelFiles
 from ...worker.files.tokenizer import load_tokenizer
-from ...worker.models.hf_config import HfConfig, invalid, unsupported
+from ...worker.models.config_values import HfConfig, invalid, unsupported
 from ...worker.models.pooling.spec import PoolingSpec
 from ...worker.models.registry import read_spec
 from ...worker.models.spec import ModelSpec

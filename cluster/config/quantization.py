@@ -5,7 +5,7 @@ from typing import Literal
 
 from ...protos.errors import StartError
 from ...worker.models.spec import ModelSpec
-from ...worker.weights.sizing import kv_bytes_per_token
+from ...worker.weights.sizing import page_bytes
 from .parallel import ParallelConfig
 from .settings import Settings
 
@@ -37,10 +37,11 @@ def kv_cache_notices(settings: Settings, spec: ModelSpec, parallel: ParallelConf
     """A notice, if an FP8 cache is no smaller than the model's own."""
     if settings.kv_cache_dtype != "fp8":
         return []
-    layers = range(spec.decoder.num_layers)
     fp8, plain = (
-        kv_bytes_per_token(decoder, parallel.device, parallel.dtype, parallel.shards, layers)
-        for decoder in (spec.decoder, spec.decoder.with_fp8_cache(False))
+        sum(
+            page_bytes(x.mixer, parallel.device, parallel.dtype, parallel.shards, 1) for x in layers
+        )
+        for layers in (spec.decoder.layers, spec.decoder.with_fp8_cache(False).layers)
     )
     if fp8 < plain:
         return []

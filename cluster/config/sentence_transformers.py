@@ -7,7 +7,7 @@ from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
 from ...protos.errors import StartError
 from ...worker.files.model_files import ModelFiles
-from ...worker.models.hf_config import unsupported
+from ...worker.models.config_values import unsupported
 from ...worker.models.pooling.spec import PoolingSpec
 
 _MODULES_FILE = "modules.json"

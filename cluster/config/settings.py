@@ -174,6 +174,13 @@ class Settings(BaseModel):
         le=1 << 24,
     )
     enable_prefix_caching: bool = _flag(True, _ENGINE, "Reuse the KV of prompts that begin alike.")
+    mamba_block_size: Count | None = _flag(
+        None,
+        _ENGINE,
+        "Tokens between the snapshots of a recurrent layer's state, at which a prefix can hit.",
+        "256",
+        le=1 << 24,
+    )
     enable_chunked_prefill: Annotated[bool, values.chunked_prefill] = _flag(
         True, _ENGINE, "Prompts are always chunked; turning it off is refused."
     )

@@ -4,13 +4,16 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
 
+from ...protos.cache_groups import MAIN_POOL, kv_tokens, pages_needed
 from ...protos.errors import StartError
 from ...protos.shapes_pb2 import Shapes
 from ...worker.backend.tpu.kernel_limits import PAGE_SIZES, fits_schedule
 from ...worker.models.spec import ModelSpec
+from .cache_groups import make_cache_groups
 from .division import check_division, division_notices
 from .memory import DeviceMemory, machine_memory, stage_memories
 from .parallel import ParallelConfig
+from .pools import PoolSizer
 from .quantization import has_fp8_weights, kv_cache_notices, online_quantization
 from .settings import Settings
 
@@ -30,7 +33,6 @@ _DEFAULTS = {
     "tpu": _Defaults(128, 2048, decode_buckets=(), row_buckets=(8,), tile_buckets=(1, 2, 4)),
 }
 _CPU_PAGE_SIZE = 16
-_CPU_POOL_BYTES = 3 << 29
 
 _FIRST_TOKEN_BUCKET = 16
 _MAX_TOKEN_BUCKETS = 128
@@ -64,19 +66,10 @@ class Sizer:
         """The table, and notices about what was lowered. Raises StartError."""
         check_division(self.spec.decoder, self.parallel_config)
         wanted, notices = self.wanted_context(), self.notices()
-        decoder = self.spec.decoder
-        if short := decoder.rope.short_context:
+        if short := self.spec.decoder.short_context:
             notices.append(
                 f"LongRoPE gives all requests its {'long' if wanted > short else 'short'} factors. "
                 f"A --max-model-len above {short:,} chooses the long ones."
-            )
-        if (
-            not self.settings.max_model_len
-            and decoder.sliding_window == wanted < decoder.max_context
-        ):
-            notices.append(
-                f"--max-model-len is {wanted:,}, the model's sliding window, not its "
-                f"{decoder.max_context:,}: attention past the window is not implemented."
             )
         reason = self.fit_error(wanted)
         if reason is None:
@@ -94,21 +87,19 @@ class Sizer:
         return [
             *division_notices(self.spec.decoder, self.parallel_config),
             *kv_cache_notices(self.settings, self.spec, self.parallel_config),
+            *self._encoder_notices(),
         ]
 
     def wanted_context(self) -> int:
         """--max-model-len, or else all that the model allows."""
         decoder, asked = self.spec.decoder, self.settings.max_model_len
-        limit = min(decoder.max_context, decoder.sliding_window or decoder.max_context)
-        if asked is not None and asked > limit:
-            cause = "max_position_embeddings"
-            if limit < decoder.max_context:
-                cause = "sliding window, past which attention is not implemented"
+        if asked is not None and asked > decoder.max_context:
             raise StartError(
-                f"--max-model-len {asked} exceeds the model's {cause}. Use {limit} or less."
+                f"--max-model-len {asked} exceeds the context that the model's config.json "
+                f"allows. Use {decoder.max_context} or less."
             )
         trained = self.spec.pooling and self.spec.pooling.max_seq_length
-        return asked or min(filter(None, (limit, trained, decoder.rope.short_context)))
+        return asked or min(filter(None, (decoder.max_context, trained, decoder.short_context)))
 
     def longest_context(self) -> int:
         """The longest context up to the wanted one that fits, or 0."""
@@ -119,17 +110,17 @@ class Sizer:
     def fit_error(self, context: int) -> str | None:
         """Why one request of `context` tokens does not fit, or None if it does."""
         shapes = self.shapes(context)
-        pool = shapes.num_pages - 1
+        pool, pools = shapes.num_pages - 1, self._pool_sizer(shapes)
         if self.parallel_config.device == "tpu":
-            memory = max(self.memories(shapes), key=lambda each: each.fixed)
-            if memory.fixed + 2 * memory.page > self.budget():
+            memory = max(pools.memories, key=lambda each: each.fixed)
+            if memory.fixed + 2 * sum(memory.pages.values()) > self.budget():
                 return (
                     f"The model does not fit {self.parallel_config}: "
                     f"weights of {gib(memory.weights)} and "
                     f"{gib(memory.fixed - memory.weights)} for programs and scratch leave no room "
                     f"for KV in the {gib(self.budget())} that it may use of each device"
                 )
-            if pool > (room := self._pages_in_memory(shapes)):
+            if pool > (room := pools.pages_on_tpu(shapes)):
                 return f"--num-gpu-blocks-override {pool} exceeds a device's {room} pages"
             if self._overflows_schedule(shapes):
                 return (
@@ -139,16 +130,16 @@ class Sizer:
                 )
         elif self.settings.num_gpu_blocks_override:
             shards = self.parallel_config.shards
-            weights = sum(each.weights for each in self.memories(shapes)) * shards
-            page, total = self._cpu_page_bytes(shapes), machine_memory()
+            weights = sum(each.weights for each in pools.memories) * shards
+            page, total = pools.cpu_page_bytes(), machine_memory()
             if pool > (room := max(0, total - weights) // page):
                 return (
                     f"--num-gpu-blocks-override {pool} takes {gib(pool * page)}. Beside the "
                     f"weights, this machine's memory of {gib(total)} has room for {room} pages"
                 )
-        if pool < shapes.pages_per_slot:
+        if pool < pages_needed(shapes, context)[MAIN_POOL]:
             return (
-                f"The KV pool holds {pool * shapes.page_size:,} tokens, fewer than one request of "
+                f"The KV pool holds {kv_tokens(shapes):,} tokens, fewer than one request of "
                 f"{context:,}"
             )
         return None
@@ -179,7 +170,9 @@ class Sizer:
             shapes.tokens_per_tile = vision.tokens_per_tile
             tokens = max(2 * context, _CACHED_IMAGE_TOKENS)
             shapes.num_cached_tiles = 1 + -(-tokens // vision.tokens_per_tile)
-        shapes.num_pages = 1 + (settings.num_gpu_blocks_override or self._pool_pages(shapes))
+        groups = make_cache_groups(settings, self.spec.decoder, self.parallel_config, shapes)
+        shapes.cache_groups.extend(groups)
+        self._pool_sizer(shapes).size_pools(shapes)
         return shapes
 
     def memories(self, shapes: Shapes) -> list[DeviceMemory]:
@@ -194,26 +187,19 @@ class Sizer:
             total = machine_memory()
         return int(total * self.settings.gpu_memory_utilization)
 
+    def _encoder_notices(self) -> list[str]:
+        if not self.spec.has_unsupported_encoders or self.settings.language_model_only:
+            return []
+        return [
+            f"The encoders of {self.spec.model_type} are not implemented, so it takes text alone, "
+            "as with --language-model-only."
+        ]
+
     def _overflows_schedule(self, shapes: Shapes) -> bool:
         return self.parallel_config.device == "tpu" and not fits_schedule(shapes)
 
-    def _pages_in_memory(self, shapes: Shapes) -> int:
-        """The pages for requests that the fullest stage has room for."""
-        pages = min((self.budget() - each.fixed) // each.page for each in self.memories(shapes))
-        return max(0, pages - 1)
-
-    def _pool_pages(self, shapes: Shapes) -> int:
-        if self.parallel_config.device == "tpu":
-            return self._pages_in_memory(shapes)
-        page = self._cpu_page_bytes(shapes)
-        pages = min(_CPU_POOL_BYTES // page, shapes.max_num_seqs * shapes.pages_per_slot)
-        if self.settings.max_model_len is not None:
-            pages = max(pages, shapes.pages_per_slot)
-        return min(pages, self.budget() // page)
-
-    def _cpu_page_bytes(self, shapes: Shapes) -> int:
-        """CPU devices and stages share a machine's memory."""
-        return sum(each.page for each in self.memories(shapes)) * self.parallel_config.shards
+    def _pool_sizer(self, shapes: Shapes) -> PoolSizer:
+        return PoolSizer(self.settings, self.parallel_config, self.memories(shapes), self.budget())
 
     def _page_size(self, context: int, seqs: int, budget: int) -> int:
         asked = self.settings.block_size

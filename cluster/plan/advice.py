@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ...protos.cache_groups import kv_tokens
 from ...protos.errors import StartError
 from ..config.parallel import make_parallel_config, tensor_parallel_sizes
 from ..config.settings import flag_name
@@ -67,4 +68,4 @@ def try_change(sizer: Sizer, change: _Change) -> Remedy | None:
         f"no {flag_name(name)}" if value is None else f"{flag_name(name)} {value}"
         for name, value in change.items()
     )
-    return Remedy(flags, shapes.max_model_len, (shapes.num_pages - 1) * shapes.page_size)
+    return Remedy(flags, shapes.max_model_len, kv_tokens(shapes))

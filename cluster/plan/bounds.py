@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from math import prod
 
 from ...protos.buckets import bucket_for
+from ...protos.cache_groups import max_concurrency
 from ...worker.config import WorkerConfig
-from ...worker.models.spec import MoeSpec
+from ...worker.models.declarations.decoder import layer_weights
+from ...worker.models.declarations.weight import Weight
+from ...worker.models.spec import AttentionSpec, MoeSpec
 from ...worker.models.stages import output_weights
-from ...worker.models.weights import Weight, layer_weights
 from ...worker.weights.formats import WeightFormat
 from ...worker.weights.sharding import shard_shape
-from ...worker.weights.sizing import stored_bytes
+from ...worker.weights.sizing import page_bytes, stored_bytes
 from ..config.tpus import Chip
 
 
@@ -34,15 +36,15 @@ class _Cost:
     flops: float
 
 
-def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepBound]:
-    """For one stage, where a page of KV takes `page_bytes` of a device.
+def step_bounds(config: WorkerConfig, chip: Chip) -> list[StepBound]:
+    """For one stage.
 
     A step reads the fewest experts when all of its tokens choose the same. For a model with
     experts, one more bound has them choose evenly at random.
     """
     shapes, decoder, weight_format = config.shapes, config.spec.decoder, config.weight_format
     seqs, budget = shapes.max_num_seqs, shapes.max_num_batched_tokens
-    live_bytes = min(shapes.num_pages - 1, seqs * shapes.pages_per_slot) * page_bytes
+    live_bytes = round(min(max_concurrency(shapes), seqs) * _request_bytes(config))
     weights = {i: layer_weights(decoder, i).values() for i in config.layers}
     dense = _cost((w for i in weights for w in weights[i] if not w.is_stacked), weight_format)
     head = _cost(
@@ -76,6 +78,17 @@ def step_bounds(config: WorkerConfig, chip: Chip, page_bytes: int) -> list[StepB
         *([even] if decoder.moes else []),
         bound("prefill", budget, 1),
     ]
+
+
+def _request_bytes(config: WorkerConfig) -> int:
+    """The KV and the states that a device reads for a request of the longest length."""
+    total, context = 0, config.shapes.max_model_len
+    for index in config.layers:
+        mixer = config.spec.decoder.layers[index].mixer
+        window = mixer.sliding_window if isinstance(mixer, AttentionSpec) else None
+        tokens = min(window or context, context)
+        total += page_bytes(mixer, config.device, config.dtype, config.tensor_parallel_size, tokens)
+    return total
 
 
 def _cost(weights: Iterable[Weight], weight_format: WeightFormat) -> _Cost:

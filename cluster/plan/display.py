@@ -17,6 +17,8 @@ def show(report: PlanReport, console: Console) -> None:
         f"KV holds {report.kv_tokens:,} tokens in pages of {report.block_size}: "
         f"{_count(report.full_length_requests, 'request')} of {report.max_model_len:,} tokens."
     )
+    if [group.kind for group in report.cache_groups] != ["full"]:
+        console.print(_cache_groups(report))
     if report.graphs:
         console.print(_graphs(report))
     console.print(_startup(report) if report.compiled else _not_compiled(report))
@@ -67,6 +69,24 @@ def _memory(report: PlanReport) -> Table:
         (f"Usable, of {gib(report.hbm_bytes)}", gib(report.usable_bytes)),
     ]
     return _table(("Memory of a device", "Reserved", "Compiled" if report.compiled else ""), rows)
+
+
+def _cache_groups(report: PlanReport) -> Table:
+    names = {
+        "full": "Whole context",
+        "window": "Window of {0.window:,}",
+        "recurrent": "Recurrent states",
+    }
+    rows = [
+        (
+            names[group.kind].format(group),
+            str(group.layers),
+            f"{group.pages_per_request:,}",
+            *((f"{group.pages:,}", gib(group.bytes)) if group.pool == index else ("shared", "")),
+        )
+        for index, group in enumerate(report.cache_groups)
+    ]
+    return _table(("Cache group", "Layers", "Pages of a request", "Pages", "Reserved"), rows)
 
 
 def _graphs(report: PlanReport) -> Table:

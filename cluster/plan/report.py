@@ -1,12 +1,15 @@
 """What `podserve plan` finds out: the server's own sizing, checked against the graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from math import floor
 from typing import Any
 
+from ...protos.cache_groups import kv_tokens, max_concurrency, max_entries, pool_of, pool_sizes
 from ...protos.errors import StartError
-from ...protos.shapes_pb2 import Shapes
+from ...protos.shapes_pb2 import CacheGroup, Shapes
+from ...worker.backend.cache_layout import layer_caches
+from ...worker.models.spec import DecoderSpec
 from ..config.division import check_division
 from ..config.engine import EngineConfig, read_model
 from ..config.memory import DeviceMemory
@@ -29,6 +32,22 @@ class GraphTime:
     # None unless it was compiled.
     compile_seconds: float | None
     scratch_bytes: int | None
+
+
+@dataclass(frozen=True)
+class GroupMemory:
+    """One cache group. Groups that share a pool have the same `pool`, `pages` and `bytes`."""
+
+    kind: str
+    layers: int
+    window: int | None
+    # The tokens of a page, or between two snapshots of a state.
+    block_size: int
+    pool: int
+    pages: int
+    bytes: int
+    # Of a request of the longest length.
+    pages_per_request: int
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,7 @@ class PlanReport:
     max_model_len: int
     max_num_seqs: int
     block_size: int
+    cache_groups: tuple[GroupMemory, ...]
 
     graphs: tuple[GraphTime, ...] = ()
     skipped_graphs: int = 0
@@ -130,28 +150,27 @@ def assess(engine_config: EngineConfig, results: Sequence[GraphResult]) -> PlanR
         others = ", ".join(dict.fromkeys(each.label for each in failed[1:]))
         reason = f"{failed[0].error_message}{f' (also failed: {others})' if others else ''}"
         return replace(report, fits=False, reason=reason)
-    bounds = [step_bounds(c, chip, allowed[c.stage].page) for c in stage_configs(engine_config)]
+    bounds = [step_bounds(config, chip) for config in stage_configs(engine_config)]
     slowest = (max(steps, key=lambda step: step.seconds) for steps in zip(*bounds, strict=True))
     report = replace(report, step_bounds=tuple(slowest))
     if not report.compiled:
         return report
     stages = {stage: _all_sizes(results, stage) for stage in {each.stage for each in results}}
     measured = [_measured(allowed[stage], graphs) for stage, graphs in stages.items()]
-    fullest = max(measured, key=lambda memory: memory.total(shapes.num_pages))
+    fullest = max(measured, key=lambda memory: memory.total(shapes))
     report = replace(
         report,
         program_bytes=fullest.programs,
         scratch_bytes=fullest.scratch,
         startup_seconds=max(sum(each.seconds for each in graphs) for graphs in stages.values()),
     )
-    return _verify_allowance(report, sizer, fullest.total(shapes.num_pages))
+    return _verify_allowance(report, sizer, fullest.total(shapes))
 
 
 def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
     """All that arithmetic alone can tell."""
     settings, parallel_config, tpu = sizer.settings, sizer.parallel_config, _slice(sizer)
-    memory = max(sizer.memories(shapes), key=lambda each: each.total(shapes.num_pages))
-    pages = shapes.num_pages - 1
+    memory = max(sizer.memories(shapes), key=lambda each: each.total(shapes))
     per_slice = parallel_config.replicas_per_slice
     return PlanReport(
         fits=True,
@@ -175,14 +194,33 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         scratch_bytes=memory.scratch,
         program_allowance_bytes=memory.programs,
         scratch_allowance_bytes=memory.scratch,
-        kv_bytes=memory.page * shapes.num_pages if pages else 0,
-        kv_tokens=pages * shapes.page_size,
-        full_length_requests=pages // shapes.pages_per_slot,
+        kv_bytes=sum(memory.pools(shapes).values()) if shapes.num_pages > 1 else 0,
+        kv_tokens=kv_tokens(shapes),
+        full_length_requests=floor(max_concurrency(shapes)),
         max_model_len=shapes.max_model_len,
         max_num_seqs=shapes.max_num_seqs,
         block_size=shapes.page_size,
+        cache_groups=tuple(_group_memories(sizer.spec.decoder, shapes, memory)),
         notices=(*sizer.notices(), *parallel_config.notices),
     )
+
+
+def _group_memories(
+    decoder: DecoderSpec, shapes: Shapes, memory: DeviceMemory
+) -> Iterator[GroupMemory]:
+    caches = layer_caches(decoder, shapes, range(decoder.num_layers)).values()
+    for index, group in enumerate(shapes.cache_groups):
+        pool = pool_of(shapes, index)
+        yield GroupMemory(
+            kind=CacheGroup.Kind.Name(group.kind).lower(),
+            layers=sum(cache.group == index for cache in caches),
+            window=group.window or None,
+            block_size=group.page_size,
+            pool=pool,
+            pages=pool_sizes(shapes)[pool] - 1,
+            bytes=memory.pools(shapes)[pool],
+            pages_per_request=group.num_tables * max_entries(group, shapes.max_model_len),
+        )
 
 
 def _time(result: GraphResult) -> GraphTime:

@@ -31,9 +31,8 @@ class MetricSpec:
 
 
 def _kv_usage(scheduler: Scheduler) -> float:
-    pools = [replica.block_pool for replica in scheduler.replicas.values() if replica.usable]
-    capacity = sum(pool.capacity for pool in pools)
-    return 1 - sum(pool.num_available for pool in pools) / capacity if capacity else 0.0
+    usages = [replica.kv_cache.usage for replica in scheduler.replicas.values() if replica.usable]
+    return sum(usages) / len(usages) if usages else 0.0
 
 
 def _cache_config(scheduler: Scheduler) -> Labelled:
@@ -84,8 +83,7 @@ def _running_by_replica(scheduler: Scheduler) -> Labelled:
 
 def _kv_usage_by_replica(scheduler: Scheduler) -> Labelled:
     return [
-        ({"replica": str(id)}, 1 - replica.block_pool.num_available / replica.block_pool.capacity)
-        for id, replica in scheduler.replicas.items()
+        ({"replica": str(id)}, replica.kv_cache.usage) for id, replica in scheduler.replicas.items()
     ]
 
 

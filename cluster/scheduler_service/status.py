@@ -54,7 +54,7 @@ def _replica_status(
         elif replica.draining:
             state = "draining"
     capacity = scheduler.config.shapes.num_pages - 1
-    used = capacity - replica.block_pool.num_available if replica else 0
+    used = capacity - replica.kv_cache.main_pool.num_available if replica else 0
     return {
         "id": info.id,
         "epoch": info.epoch,
@@ -62,7 +62,7 @@ def _replica_status(
         "detail": detail,
         "running": replica.num_running if replica else 0,
         "slots": scheduler.config.shapes.max_num_seqs,
-        "kv_usage": used / capacity,
+        "kv_usage": replica.kv_cache.usage if replica else 0.0,
         "kv_pages_used": used,
         "kv_pages": capacity,
         "workers": [

@@ -226,7 +226,7 @@ class Quarantine:
         suspect = self._next_suspect(replica, now)
         if suspect is None:
             return
-        match = replica.match_prefix(suspect.sequence)
+        match = replica.kv_cache.match(suspect.sequence)
         if replica.reason_to_wait(suspect.sequence, match) is None:
             self.suspects.remove(suspect)
             self._retrying = suspect

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..cache.block_pool import PrefixMatch
-from ..config import SchedulerConfig
+from ..cache.manager import PrefixMatch
 from ..replica.running import RunningSequence
 from ..replica.state import ReplicaState, WaitReason
 from ..requests.sequence import ORDINARY, URGENT, Sequence
@@ -19,10 +18,7 @@ _Victim = tuple[ReplicaState, RunningSequence]
 
 
 class Router:
-    def __init__(
-        self, config: SchedulerConfig, queue: WaitingQueue, replicas: Mapping[int, ReplicaState]
-    ) -> None:
-        self._page_size = config.shapes.page_size
+    def __init__(self, queue: WaitingQueue, replicas: Mapping[int, ReplicaState]) -> None:
         self._queue = queue
         self._replicas = replicas
         # Replicas with a free slot: those whose next step is full of prompts that go before
@@ -106,20 +102,19 @@ class Router:
         if sequence is self._blocked:
             candidates = filter(loads.__contains__, changed)
         best: tuple[ReplicaState, PrefixMatch] | None = None
-        least_cost, reason, edge = 0, None, None
+        least_cost, reason = 0, None
         max_saved = sequence.reusable_tokens()
         for replica in sorted(candidates, key=loads.__getitem__):
             if best is not None:
                 # Those that follow have more load, so only a cached prefix could make up for it.
                 if loads[replica] - max_saved >= least_cost:
                     break
-                edge = edge or replica.block_pool.first_edge(sequence.salt, sequence.cache_key())
-                if edge not in replica.block_pool.first_edges:
+                if not replica.kv_cache.may_match(sequence):
                     continue
             if self._max_tiers and sequence.tier > self.max_tier(replica):
                 continue
-            match = replica.match_prefix(sequence)
-            cost = loads[replica] - match[1] * self._page_size
+            match = replica.kv_cache.match(sequence)
+            cost = loads[replica] - match.num_tokens
             if best is not None and cost >= least_cost:
                 continue
             its_reason = replica.reason_to_wait(sequence, match)
@@ -173,7 +168,7 @@ class Router:
         # Going by free pages keeps to one replica, when it takes several to make room.
         replica = max(
             replicas,
-            key=lambda each: (priorities[each], each.block_pool.num_available),
+            key=lambda each: (priorities[each], each.kv_cache.main_pool.num_available),
             default=None,
         )
         return None if replica is None else (replica, least[replica])
@@ -192,8 +187,10 @@ class Router:
             self._replicas[each.replica_id]: each for each in members if each.replica_id is not None
         }
         replicas = [replica for replica in latest if self._would_take(replica, sequence)]
-        replica = max(replicas, key=lambda each: each.block_pool.num_available, default=None)
-        if replica is None or replica.reason_to_defer(sequence, replica.match_prefix(sequence)):
+        replica = max(
+            replicas, key=lambda each: each.kv_cache.main_pool.num_available, default=None
+        )
+        if replica is None or replica.reason_to_defer(sequence, replica.kv_cache.match(sequence)):
             return None
         running = replica.find(latest[replica])
         return None if running is None else (replica, running)

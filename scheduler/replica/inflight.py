@@ -4,14 +4,14 @@ from array import array
 from collections import deque
 
 from ...protos.worker_pb2 import StepResult
-from ..cache.block_pool import BlockTable
+from ..cache.manager import BlockTables
 from ..requests.token_log import SLOT_TYPE
 from .decode_batch import DecodeBatch, RowSpan
 from .running import RunningSequence
 from .worker_monitor import ReplicaFault
 
-# The arguments of a `BlockPool.free` that has to wait.
-DeferredFree = tuple[BlockTable, bytes, int]
+# The arguments of a `KvCacheManager.free` that has to wait.
+DeferredFree = tuple[BlockTables, int]
 
 
 class InflightStep:

@@ -68,7 +68,7 @@ class MicroBatches:
         assert sorted(accounted, key=id) == sorted(self._batches, key=id), "a batch is lost"
         for batch in self._batches:
             members = {
-                slot: (running.sequence, running.block_table.pages)
+                slot: (running.sequence, running.block_tables.pages)
                 for slot, running in self._running.items()
                 if running.batch is batch
             }

@@ -1,7 +1,7 @@
 """A sequence on one replica, from its admission until it finishes or is moved."""
 
-from ..cache.block_pool import BlockTable
 from ..cache.encoder_cache import ImageUse
+from ..cache.manager import BlockTables
 from ..requests.sequence import Sequence
 from .decode_batch import DecodeBatch
 
@@ -13,14 +13,17 @@ class RunningSequence:
         self,
         sequence: Sequence,
         slot: int,
-        block_table: BlockTable,
+        block_tables: BlockTables,
         num_cached: int,
+        chunk_ends: list[int],
         images: list[ImageUse],
         num_workers: int,
     ) -> None:
         self.sequence = sequence
         self.slot = slot
-        self.block_table = block_table
+        self.block_tables = block_tables
+        # The positions ahead, ascending, that no chunk may cross.
+        self.chunk_ends = chunk_ends
         # The images that its remaining chunks need, in order.
         self.images = images
         self.prefill_length = sequence.prefill_length()
@@ -48,9 +51,11 @@ class RunningSequence:
 
     def num_runnable_tokens(self) -> int:
         """How many of its tokens could go into the next step as a chunk."""
-        if not (self._awaited_ranks or self.images):
+        if not (self._awaited_ranks or self.images or self.chunk_ends):
             return self.num_prefill_left
         end = self.prefill_length - bool(self._awaited_ranks)
+        if self.chunk_ends:
+            end = min(end, self.chunk_ends[0])
         for use in self.images:
             missing = use.first_missing()
             if missing is not None:
@@ -70,10 +75,12 @@ class RunningSequence:
         """Returns its computed tokens."""
         self.num_prefill_left -= length
         self._num_computed += length
+        if self.chunk_ends and self.chunk_ends[0] == self._num_computed:
+            del self.chunk_ends[0]
         return self._num_computed
 
     def join(self, batch: DecodeBatch) -> None:
-        batch.add(self.sequence, self.slot, self.block_table.pages, self._num_computed)
+        batch.add(self.sequence, self.slot, self.block_tables.pages, self._num_computed)
         self.batch = batch
 
     def leave_batch(self) -> None:

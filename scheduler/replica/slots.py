@@ -97,7 +97,7 @@ class SlotTable:
             slot=running.slot,
             prompt_length=sequence.prompt_length,
             computed=running.prefill_length - running.num_prefill_left,
-            pages=running.block_table.pages,
+            pages=running.block_tables.pages,
             sampling=sequence.sampling,
             prompt_logprobs_start=sequence.prompt_logprobs_start,
         )

@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from ..cache.block_pool import BlockPool, PrefixMatch
 from ..cache.encoder_cache import EncoderCache
+from ..cache.manager import KvCacheManager, PrefixMatch
 from ..config import SchedulerConfig
 from ..requests.sequence import TOKEN_BYTES, URGENT, Sequence
 from ..requests.token_log import TokenLog
@@ -15,8 +15,6 @@ from .running import RunningSequence
 from .slots import SlotTable
 from .worker_monitor import WorkerMonitor
 
-# An admission leaves the running sequences pages for this many steps, or it would soon be undone.
-_HEADROOM_STEPS = 16
 # A running sequence adds a token to each of a new one's steps, of which there are about this many.
 _LOAD_PER_SEQUENCE = 128
 
@@ -49,7 +47,7 @@ class ReplicaState:
 
         # Every decoding sequence takes a token of the budget.
         self.slots = SlotTable(min(shapes.max_num_seqs, self._token_budget))
-        self.block_pool = BlockPool(shapes.num_pages, shapes.page_size)
+        self.kv_cache = KvCacheManager(shapes)
         self.encoder_cache = encoder_cache
         self.token_log = TokenLog(self.slots.num_slots)
         self.micro_batches = MicroBatches(config.num_stages, shapes.page_size, self.slots.running)
@@ -122,34 +120,30 @@ class ReplicaState:
                 ahead += running.num_runnable_tokens()
         return ahead >= self._token_budget or self.slots.is_step_full()
 
-    def match_prefix(self, sequence: Sequence) -> PrefixMatch:
-        max_pages = sequence.reusable_tokens() // self._page_size
-        return self.block_pool.match(sequence.salt, sequence.cache_key(), max_pages)
-
     def reason_to_wait(self, sequence: Sequence, match: PrefixMatch) -> WaitReason | None:
         """Why an open replica cannot start on the sequence in its next step, or None."""
-        needed = self.block_pool.cost(match, self._num_pages(sequence.prefill_length()))
-        headroom = self._num_pages(len(self.slots.running) * _HEADROOM_STEPS)
-        if needed + headroom > self.block_pool.num_available or self.is_busy(sequence.priority):
+        prefilling = (running.block_tables for running in self.prefilling)
+        fits = self.kv_cache.can_allocate(sequence, match, prefilling, len(self.slots.running))
+        if not fits or self.is_busy(sequence.priority):
             return WaitReason.NO_ROOM
         return self.reason_to_defer(sequence, match)
 
     def reason_to_defer(self, sequence: Sequence, match: PrefixMatch) -> WaitReason | None:
         """Why the sequence should wait even if there is room for it, or None."""
-        if self.prefilling and self._is_prefix_pending(sequence, match[1]):
+        if self.prefilling and self._is_prefix_pending(sequence, match.num_tokens):
             return WaitReason.PREFIX_PENDING
         if sequence.images and self.encoder_cache.is_backlogged():
             return WaitReason.ENCODER_BUSY
         return None
 
     def admit(self, sequence: Sequence, match: PrefixMatch, now: float) -> None:
-        """Gives a sequence a slot, and pages for all the tokens that it has."""
-        slot, num_cached = self.slots.free[-1], match[1] * self._page_size
-        num_pages = self._num_pages(sequence.prefill_length())
-        table = self.block_pool.allocate(sequence.salt, match, num_pages)
+        """Gives a sequence a slot and block tables."""
+        slot, num_cached = self.slots.free[-1], match.num_tokens
+        tables = self.kv_cache.allocate(sequence, match)
+        ends = self.kv_cache.chunk_ends(sequence, match)
         images = self.encoder_cache.add(sequence, num_cached) if sequence.images else []
         num_workers = self.monitor.num_workers
-        running = RunningSequence(sequence, slot, table, num_cached, images, num_workers)
+        running = RunningSequence(sequence, slot, tables, num_cached, ends, images, num_workers)
         self.slots.add(running)
         self.prefilling.append(running)
         if len(self.prefilling) > 1:
@@ -161,8 +155,7 @@ class ReplicaState:
     def advance_prefill(self, running: RunningSequence, length: int) -> None:
         """Counts a scheduled chunk as computed, and lets others share the pages that it fills."""
         sequence = running.sequence
-        num_pages = running.advance_prefill(length) // self._page_size
-        self.block_pool.cache_pages(running.block_table, sequence.cache_key(), num_pages)
+        self.kv_cache.cache_prefill(running.block_tables, running.advance_prefill(length))
         if not running.num_prefill_left:
             self.prefilling.remove(running)
             if running.samples:
@@ -185,11 +178,10 @@ class ReplicaState:
             # A token is still in flight. It is discarded, and its KV is not cached.
             num_computed = length
             self.inflight.discard(running.slot)
-        free = (running.block_table, sequence.cache_key(), num_computed // self._page_size)
         if self.inflight.steps:
-            self.inflight.defer_free(free)
+            self.inflight.defer_free((running.block_tables, num_computed))
         else:
-            self.block_pool.free(*free)
+            self.kv_cache.free(running.block_tables, num_computed)
 
     def preempt(self, running: RunningSequence) -> Sequence:
         self.remove(running)
@@ -215,8 +207,8 @@ class ReplicaState:
         self.slots.check_invariants()
         self.inflight.check_invariants(self.slots.running)
         self.micro_batches.check_invariants([step.batch for step in steps if step.batch])
-        deferred = [table for step in steps for table, _, _ in step.deferred_frees]
-        self.block_pool.check_invariants([each.block_table for each in running] + deferred)
+        deferred = [tables for step in steps for tables, _ in step.deferred_frees]
+        self.kv_cache.check_invariants([each.block_tables for each in running] + deferred)
         self.encoder_cache.check_invariants(
             [use for each in running for use in each.images],
             sum(step.freed_pixel_tiles for step in steps),
@@ -233,21 +225,22 @@ class ReplicaState:
         for each in running:
             assert each.sequence.replica_id == self.id, "a sequence names another replica"
             assert each.num_prefill_left or each.batch or each in awaited, "a sequence is stuck"
-            needed = self._num_pages(max(each.prefill_length, each.num_computed_tokens()))
-            assert len(each.block_table.pages) == needed, "a block table has the wrong length"
+            tokens, table = max(each.prefill_length, each.num_computed_tokens()), each.block_tables
+            needed = -(-tokens // self._page_size) if table.full else 0
+            assert len(table.pages) == needed, "a block table has the wrong length"
 
-    def _num_pages(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
-
-    def _is_prefix_pending(self, sequence: Sequence, cached_pages: int) -> bool:
-        """Whether a running sequence will soon cache the first page that this one lacks."""
-        end = (cached_pages + 1) * self._page_size
-        if end > sequence.reusable_tokens():
+    def _is_prefix_pending(self, sequence: Sequence, num_cached: int) -> bool:
+        """Whether a running sequence will soon cache more of this one's prefix."""
+        reusable = sequence.reusable_tokens()
+        if num_cached + self._page_size > reusable:
             return False
         for running in self.prefilling:
-            other = running.sequence
+            other, end = running.sequence, num_cached + self._page_size
+            if self.kv_cache.has_snapshots:
+                end = next((each for each in running.chunk_ends if each > num_cached), 0)
             if (
                 running.num_computed_tokens() < end < running.prefill_length
+                and end <= reusable
                 and other.salt == sequence.salt
                 and other.priority <= sequence.priority
                 and sequence.cache_key().startswith(other.cache_key()[: end * TOKEN_BYTES])

@@ -65,6 +65,8 @@ class Sequence:
         if self.images and shapes.page_size * TOKEN_BYTES < _SAFE_HASH_BYTES:
             self.salt += b"".join(digest for digest, _ in self.images)
         self._key = b""
+        # Of the salt, then of the key up to the end of each page so far.
+        self._digests: list[bytes] = []
         # The first position that still needs a logprob, or the prompt's length if none does.
         self.prompt_logprobs_start = self.prompt_length
         if sampling.HasField("prompt_logprobs"):
@@ -152,6 +154,17 @@ class Sequence:
             if self.images:
                 self._key = self._mark_images(self._key)
         return self._key
+
+    def prefix_digest(self, length: int) -> bytes:
+        """A hash of the salt and of the key of the first `length` tokens, which are whole pages."""
+        digests, size = self._digests, self._shapes.page_size
+        if len(digests) <= length // size:
+            key, width = self.cache_key(), size * TOKEN_BYTES
+            if not digests:
+                digests.append(sha256(b"salt" + self.salt).digest())
+            for start in range((len(digests) - 1) * width, length * TOKEN_BYTES, width):
+                digests.append(sha256(b"page" + digests[-1] + key[start : start + width]).digest())
+        return digests[length // size]
 
     def fingerprint(self) -> bytes:
         """The same when a client sends the request again, though the ingress draws a new seed."""

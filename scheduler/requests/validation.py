@@ -1,5 +1,6 @@
 """Finding sequences that no replica could ever run."""
 
+from ...protos.cache_groups import kv_tokens, pages_needed, pool_sizes
 from ...protos.shapes_pb2 import Shapes
 from .sequence import Sequence
 
@@ -12,9 +13,9 @@ def validation_error(sequence: Sequence, shapes: Shapes) -> str | None:
     if length > shapes.max_model_len:
         return f"prompt and output take {length} tokens; --max-model-len is {shapes.max_model_len}"
     # The last output token is never fed back, so it takes no room.
-    pool = (shapes.num_pages - 1) * shapes.page_size
-    if length - (not sequence.pools) > pool:
-        return f"prompt and output take {length} tokens; the KV cache holds {pool}"
+    needed = pages_needed(shapes, length - (not sequence.pools))
+    if any(needed[pool] >= size for pool, size in pool_sizes(shapes).items()):
+        return f"prompt and output take {length} tokens; the KV cache holds {kv_tokens(shapes)}"
     return _image_error(sequence, shapes) if sequence.images else None
 
 

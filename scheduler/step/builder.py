@@ -1,6 +1,6 @@
 """Putting a replica's next step together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...protos.buckets import bucket_for
 from ...protos.scheduler_pb2 import ToIngress
@@ -43,11 +43,16 @@ class StepBuilder:
         replica.slots.write_changes(step, inflight.number)
         if replica.encoder_cache.has_work():
             inflight.freed_pixel_tiles = replica.encoder_cache.schedule(step)
+        grown: list[RunningSequence] = []
         if batch is not None and batch.size:
-            self._add_decodes(replica, batch, step, inflight)
+            grown = self._grow(replica, batch, step)
+            replica.micro_batches.schedule(batch, step, inflight)
         num_tokens = len(inflight.slots)
         if replica.prefilling:
             num_tokens += self._add_chunks(replica, step, inflight)
+        if replica.kv_cache.windows:
+            for running in (*grown, *inflight.chunks):
+                replica.kv_cache.free_behind(running.block_tables, running.num_computed_tokens())
         if num_tokens:
             self._set_buckets(replica, step, inflight, num_tokens)
         elif not step.ByteSize():
@@ -65,19 +70,27 @@ class StepBuilder:
 
     def _make_room(self, replica: ReplicaState, batch: DecodeBatch) -> bool:
         """Preempts until the batch can grow. False while steps in flight may yet free pages."""
-        while len(batch.growing_tables()) > replica.block_pool.num_available:
+        while (slots := batch.growing_tables()) and not self._can_grow(replica, slots):
             if replica.inflight.steps:
                 return False
             self._requeue(replica.preempt_for_pages())
         return True
 
-    def _add_decodes(
-        self, replica: ReplicaState, batch: DecodeBatch, step: Step, inflight: InflightStep
-    ) -> None:
-        if tables := batch.growing_tables():
-            step.grown_slots.extend(list(tables))
-            step.new_pages.extend(replica.block_pool.grow(tables.values()))
-        replica.micro_batches.schedule(batch, step, inflight)
+    def _can_grow(self, replica: ReplicaState, slots: Collection[int]) -> bool:
+        growing = map(replica.slots.running.__getitem__, slots)
+        tables = ((each.block_tables, each.num_computed_tokens()) for each in growing)
+        return replica.kv_cache.can_grow(len(slots), tables)
+
+    def _grow(self, replica: ReplicaState, batch: DecodeBatch, step: Step) -> list[RunningSequence]:
+        """Gives pages to the sequences that start one. Returns those that may have passed one."""
+        cache, pages = replica.kv_cache, batch.growing_tables()
+        if pages:
+            cache.grow_full(pages, step)
+        grown = [replica.slots.running[slot] for slot in pages] if cache.windows else []
+        for running in grown:
+            start = running.num_computed_tokens()
+            cache.extend(running.block_tables, running.slot, start, start + 1, step)
+        return grown
 
     def _add_chunks(self, replica: ReplicaState, step: Step, inflight: InflightStep) -> int:
         """Returns how many tokens they have."""
@@ -89,9 +102,16 @@ class StepBuilder:
         total = num_prefill_tokens(wanted, num_decodes, self._token_buckets, self._overhead)
         used = 0
         for index, running in enumerate(replica.prefilling[:]):
-            if length := min(runnable[index], total - used):
+            length = min(runnable[index], total - used)
+            if length and replica.kv_cache.windows:
+                start, tables = running.num_computed_tokens(), running.block_tables
+                length = replica.kv_cache.extend(tables, running.slot, start, start + length, step)
+            if length:
                 self._add_chunk(replica, running, length, num_decodes + used, step, inflight)
                 used += length
+        if not (used or num_decodes or replica.inflight.steps):
+            # No prompt got a page, and nothing runs that would free one.
+            self._requeue(replica.preempt_for_pages())
         return used
 
     def _add_chunk(

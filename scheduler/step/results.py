@@ -42,7 +42,7 @@ class ResultProcessor:
             self._send_pooled(replica, step, result, now)
 
         for free in step.deferred_frees:
-            replica.block_pool.free(*free)
+            replica.kv_cache.free(*free)
         if step.freed_pixel_tiles:
             replica.encoder_cache.on_pixels_freed(step.freed_pixel_tiles)
         if replica.micro_batches.is_pipelined:

@@ -31,14 +31,17 @@ def add_one(owner, field):
 
 
 REPLICA_CORRUPTIONS = [
-    ("a page is lost", lambda r: r.block_pool._free.pop()),
-    ("held twice", lambda r: r.block_pool._free.append(first_running(r).block_table.pages[-1])),
-    ("available pages", lambda r: add_one(r.block_pool, "num_available")),
-    ("reference count", lambda r: add_one(first_running(r).block_table.node, "ref_count")),
-    ("reference count", lambda r: add_one(next(iter(r.block_pool._evictable)), "ref_count")),
-    ("nodes are evictable", lambda r: r.block_pool._evictable.clear()),
-    ("differs from its prefix", lambda r: first_running(r).block_table.pages.reverse()),
-    ("wrong length", lambda r: r.block_pool.grow([first_running(r).block_table.pages])),
+    ("a page is lost", lambda r: r.kv_cache.main_pool._free.pop()),
+    (
+        "held twice",
+        lambda r: r.kv_cache.main_pool._free.append(first_running(r).block_tables.full.pages[-1]),
+    ),
+    ("available pages", lambda r: add_one(r.kv_cache.main_pool, "num_available")),
+    ("reference count", lambda r: add_one(first_running(r).block_tables.full.node, "ref_count")),
+    ("reference count", lambda r: add_one(next(iter(r.kv_cache.main_pool.evictable)), "ref_count")),
+    ("entries are evictable", lambda r: r.kv_cache.main_pool.evictable.clear()),
+    ("differs from its prefix", lambda r: first_running(r).block_tables.full.pages.reverse()),
+    ("wrong length", lambda r: r.kv_cache._radix.grow([first_running(r).block_tables.full.pages])),
     ("a slot is lost or held twice", lambda r: r.slots.free.append(0)),
     ("stop tokens", lambda r: r.slots.stop_tokens.clear()),
     ("decode batch has the wrong slots", lambda r: first_running(r).batch.remove(0)),
@@ -79,6 +82,6 @@ def test_a_corrupted_queue_or_quarantine_is_caught(scheduler, message, corrupt):
 def test_the_simulation_notices_a_leaked_page_while_sequences_run():
     simulation = Simulation(make_shapes())
     client = simulation.submit([1] * 20, max_tokens=100)
-    simulation.scheduler.replicas[0].block_pool._free.pop()
+    simulation.scheduler.replicas[0].kv_cache.main_pool._free.pop()
     with pytest.raises(AssertionError, match="a page is lost"):
         simulation.run_until(lambda: client.finish)

@@ -5,9 +5,10 @@ from random import Random
 
 import pytest
 
+from podserve.protos.cache_groups import pages_needed
 from podserve.scheduler.requests import token_log
 from tests.support.simulation import Simulation
-from tests.support.standin_model import make_shapes
+from tests.support.standin_model import make_shapes, with_groups
 from tests.support.traffic import submit_random
 
 
@@ -17,7 +18,18 @@ def short_token_log(monkeypatch):
     monkeypatch.setattr(token_log, "_STEPS", 3)
 
 
-def random_deployment(seed: int, replicas: int) -> Simulation:
+def add_random_groups(shapes, random: Random) -> None:
+    """Windows, states or both, in pools that hold from one request to many."""
+    window = {"window": random.choice([2, 7, 16, 33]), "num_tables": random.choice([1, 3])}
+    states = {"page_size": random.choice([1, 2, 5, shapes.pages_per_slot]), "num_pages": 1}
+    groups = random.choice([[window], [window | {"num_pages": 1}], [states], [window, states]])
+    with_groups(shapes, *groups, full="num_pages" in groups[0] or random.random() < 0.6)
+    for pool, pages in pages_needed(shapes, shapes.max_model_len).items():
+        owner = shapes.cache_groups[pool] if pool else shapes
+        owner.num_pages = 1 + round(pages * random.choice([1, 1.5, 3, 20]))
+
+
+def random_deployment(seed: int, replicas: int, hybrid=False) -> Simulation:
     random = Random(seed)
     context, page_size = random.choice([48, 100, 129]), random.choice([1, 3, 4, 16])
     one_request = -(-context // page_size)
@@ -30,6 +42,8 @@ def random_deployment(seed: int, replicas: int) -> Simulation:
         pages=round(one_request * random.choice([1, 1.5, 3, 20])),
         cached_tiles=random.choice([0, 0, 1, 3, 9]),
     )
+    if hybrid:
+        add_random_groups(shapes, random)
     return Simulation(
         shapes,
         replicas=replicas,
@@ -81,8 +95,10 @@ def disturb(simulation: Simulation, rate: float) -> None:
             simulation.restart_scheduler()
 
 
-def run(seed: int, replicas: int, ticks: int, arrivals: float, faults: float) -> Counter:
-    simulation = random_deployment(seed, replicas)
+def run(
+    seed: int, replicas: int, ticks: int, arrivals: float, faults: float, hybrid=False
+) -> Counter:
+    simulation = random_deployment(seed, replicas, hybrid)
     for _ in range(ticks):
         come_and_go(simulation, arrivals)
         disturb(simulation, faults)
@@ -103,6 +119,16 @@ def test_every_request_ends_exactly_under_random_arrivals_aborts_and_pools():
     assert min(seen[name] for name in ("preemptions", "cached_tokens", "images")) > 20
 
 
+def test_windows_and_states_leak_nothing_and_are_shared_only_where_they_are_equal():
+    seen = sum((run(seed, 1, 120, 0.25, 0, hybrid=True) for seed in range(300, 340)), Counter())
+    assert min(seen[name] for name in ("preemptions", "cached_tokens", "images")) > 20
+
+
+def test_windows_and_states_lose_nothing_to_faults():
+    runs = (run(seed, 1 + seed % 3, 200, 0.15, 0.02, hybrid=True) for seed in range(400, 425))
+    assert sum(runs, Counter())["failovers"] > 30
+
+
 def test_few_replicas_lose_nothing_to_faults():
     seen = sum((run(seed, 1 + seed % 3, 200, 0.15, 0.02) for seed in range(100, 125)), Counter())
     assert seen["failovers"] > 50
@@ -119,4 +145,4 @@ def test_64_replicas_lose_nothing_to_faults():
 def test_64_replicas_lose_nothing_for_long(seed):
     assert run(seed, 64, 1000, 4, 0.15)["failovers"]
     for small in range(seed * 100, seed * 100 + 25):
-        run(small, 1 + small % 3, 300, 0.2, 0.015)
+        run(small, 1 + small % 3, 300, 0.2, 0.015, hybrid=small % 2)

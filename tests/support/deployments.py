@@ -53,7 +53,48 @@ _FP8 = {
         "modules_to_not_convert": ["lm_head", *(f"model.layers.{i}.mlp.gate" for i in range(62))],
     }
 }
+
+
+def _multimodal(model_type, text, tied=False):
+    architecture = model_type.capitalize().replace("_moe", "Moe")
+    return {
+        "model_type": model_type,
+        "architectures": [f"{architecture}ForConditionalGeneration"],
+        "tie_word_embeddings": tied,
+        "text_config": text | {"model_type": f"{model_type}_text"},
+    }
+
+
+_GEMMA3_27B = _decoder("", 62, 5376, 21504, 32, 16, 262208, 131072, head_dim=128)
+_GEMMA3_27B |= {"sliding_window": 1024, "query_pre_attn_scalar": 168}
+_GEMMA3_27B |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_GEMMA4 = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 1024}
+_GEMMA4 |= {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+_GEMMA4 |= {"final_logit_softcapping": 30.0, "use_bidirectional_attention": "vision"}
+_GEMMA4_31B = _decoder("", 60, 5376, 21504, 32, 16, 262144, 262144, **_GEMMA4)
+_GEMMA4_31B |= {"num_global_key_value_heads": 4}
+_GEMMA4_26B = _decoder("", 30, 2816, 2112, 16, 8, 262144, 262144, **_GEMMA4)
+_GEMMA4_26B |= {"num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128}
+_GEMMA4_26B |= {"top_k_experts": 8, "moe_intermediate_size": 704}
+_QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_QWEN3_5_ROPE |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+_QWEN3_5 = {"head_dim": 256, "rope_parameters": _QWEN3_5_ROPE}
+_QWEN3_8_27B = _decoder("", 64, 5120, 17408, 24, 4, 248320, 262144, **_QWEN3_5)
+_QWEN3_8_27B |= {"linear_num_value_heads": 48}
+# Its experts and its delta net are the defaults of transformers.
+_QWEN3_5_35B = _decoder("", 40, 2048, None, 16, 2, 248320, 262144, **_QWEN3_5)
+_QWEN3_5_397B = _decoder("", 60, 4096, None, 32, 2, 248320, 262144, **_QWEN3_5)
+_QWEN3_5_397B |= {"linear_num_value_heads": 64, "num_experts": 512, "num_experts_per_tok": 10}
+_QWEN3_5_397B |= {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
 _CONFIGS = {
+    "gemma-3-27b": _multimodal("gemma3", _GEMMA3_27B, tied=True),
+    "gemma-4-26b": _multimodal("gemma4", _GEMMA4_26B, tied=True),
+    "gemma-4-31b": _multimodal("gemma4", _GEMMA4_31B, tied=True),
+    "qwen3.8-27b": _multimodal("qwen3_5", _QWEN3_8_27B),
+    "qwen3.5-35b": _multimodal("qwen3_5_moe", _QWEN3_5_35B),
+    "qwen3.5-35b-fp8": _multimodal("qwen3_5_moe", _QWEN3_5_35B) | _FP8,
+    "qwen3.5-397b-fp8": _multimodal("qwen3_5_moe", _QWEN3_5_397B) | _FP8,
+    "mistral-7b": _decoder("mistral", 32, 4096, 14336, 32, 8, 32000, 32768, sliding_window=4096),
     "smollm-135m": _decoder("llama", 30, 576, 1536, 9, 3, 49152, 8192, tie_word_embeddings=True),
     "qwen-1.5b": _decoder("qwen2", 28, 1536, 8960, 12, 2, 151936, 32768, tie_word_embeddings=True),
     "qwen3-8b": _decoder("qwen3", 36, 4096, 12288, 32, 8, 151936, 40960, head_dim=128),

@@ -9,7 +9,9 @@ from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.settings import parse_settings
 from podserve.cluster.config.tpus import local_slice
 from podserve.protos.buckets import bucket_for
+from podserve.protos.cache_groups import pool_of, pool_sizes
 from podserve.protos.sampling_pb2 import Sampling
+from podserve.protos.shapes_pb2 import CacheGroup
 from podserve.protos.worker_pb2 import Step
 from podserve.worker.backend.device import Device
 from podserve.worker.runner.model_runner import ModelRunner
@@ -48,7 +50,9 @@ class Job:
     prompt_logprobs: dict = field(default_factory=dict)
     failure: str | None = None
     slot: int = -1
+    # Those of the FULL group, and those that it holds of the others, by (group, index).
     pages: list[int] = field(default_factory=list)
+    blocks: dict = field(default_factory=dict)
     computed: int = 0
     admitted: int = 0
     # The rows of the image cache that hold its embeddings.
@@ -75,15 +79,18 @@ class Engine:
 
         `chunk()` caps each chunk's length. `before_step(step, jobs in batch order)` may add to it.
         """
-        free = list(range(1, self.shapes.num_pages))
-        random.Random(seed).shuffle(free)
+        free = {pool: list(range(1, size)) for pool, size in pool_sizes(self.shapes).items()}
+        for pages in free.values():
+            random.Random(seed).shuffle(pages)
         step = Step(reset=True)
         for slot, job in enumerate(jobs):
-            self._admit(step, slot, job, free)
+            self._admit(step, slot, job, free[0])
         while live := [job for job in jobs if len(job.output) < job.max_tokens]:
             if poison:
                 self.poison(jobs, are_admitted=not step.reset)
             batch = self._fill(step, live, chunk)
+            for job, length in batch:
+                self._take_blocks(step, job, length, free)
             sampling = [job for job, length in batch if job.computed + length >= job.admitted]
             step.row_bucket = bucket_for(len(sampling), self.shapes.row_buckets) if sampling else 0
             if before_step:
@@ -91,6 +98,7 @@ class Engine:
             self._take(self.run(step), jobs, sampling)
             for job, length in batch:
                 job.computed += length
+                self._free_behind(job, free)
             step = Step()
         return jobs
 
@@ -100,7 +108,7 @@ class Engine:
         device, resident = self.programs.device, self.programs.resident
         for name, spec in self.programs.graphs.state().items():
             tensor = device.download(resident[name]).copy()
-            is_live = self._live_part(spec, jobs, are_admitted)
+            is_live = self._live_part(name, spec, jobs, are_admitted)
             # All ones are NaN in FP8.
             tensor[~is_live] = {"int32": 3, FP8_BITS: 255}.get(spec.dtype, np.nan)
             resident[name] = device.place(spec, tensor.__getitem__)
@@ -109,10 +117,10 @@ class Engine:
         for array in self.runner.host_buffers.arrays:
             array.fill(np.nan if array.dtype.kind == "f" else 3)
 
-    def _live_part(self, spec, jobs, are_admitted):
+    def _live_part(self, name, spec, jobs, are_admitted):
         """A mask over the first axes of a state tensor. A new kind of state is a KeyError."""
         if spec.indexed_by == "page":
-            return self._live_tokens(spec, jobs)
+            return self._live_pages(int(name.split(".")[1]), spec, jobs)
         slots = [job.slot for job in jobs if are_admitted and len(job.output) < job.max_tokens]
         rows = {
             "slot": [*slots, self.runner.input_batch.padding],
@@ -122,12 +130,18 @@ class Engine:
         live[rows] = True
         return live
 
-    def _live_tokens(self, spec, jobs):
-        size = self.shapes.page_size
-        live = np.zeros((self.shapes.num_pages, size), bool)
-        for job in jobs:
-            for position in range(job.computed):
-                live[job.pages[position // size], position % size] = True
+    def _live_pages(self, owner, spec, jobs):
+        """Of the tensor that this layer is the first to use."""
+        size, live = self.shapes.page_size, np.zeros((spec.shape[0], self.shapes.page_size), bool)
+        caches = self.programs.graphs.layers.caches
+        for cache in (each for each in caches.values() if each.owner == owner):
+            group = self.shapes.cache_groups[cache.group]
+            for job in jobs:
+                held = {i: p[cache.table] for (g, i), p in job.blocks.items() if g == cache.group}
+                for index, page in (held if group.kind else dict(enumerate(job.pages))).items():
+                    live[page, : max(job.computed - index * group.page_size, 0)] = True
+        if group.kind == CacheGroup.RECURRENT:
+            return live.any(1)
         if self.config.device == "tpu":
             return live
         return np.broadcast_to(np.tile(live, spec.shape[2] // size)[:, None], spec.shape[:-1])
@@ -136,7 +150,8 @@ class Engine:
         tokens = job.prompt + job.output
         needed = -(-(len(job.prompt) + job.max_tokens) // self.shapes.page_size)
         job.slot, job.computed, job.admitted = slot, 0, len(tokens)
-        job.pages = [free.pop() for _ in range(needed)]
+        has_full = self.shapes.cache_groups[0].kind == CacheGroup.FULL
+        job.pages, job.blocks = [free.pop() for _ in range(needed * has_full)], {}
         step.admissions.add(
             slot=slot,
             tokens=tokens,
@@ -145,6 +160,30 @@ class Engine:
             sampling=Sampling(**{"top_p": 1, "repetition_penalty": 1} | job.sampling),
             prompt_logprobs_start=1,
         )
+
+    def _take_blocks(self, step, job, length, free):
+        for number, group in enumerate(self.shapes.cache_groups):
+            last = (job.computed + length - 1) // group.page_size
+            first = {
+                CacheGroup.FULL: last + 1,
+                CacheGroup.WINDOW: job.computed // group.page_size,
+                CacheGroup.RECURRENT: last,
+            }[group.kind]
+            for index in range(first, last + 1):
+                if (number, index) not in job.blocks:
+                    pool = free[pool_of(self.shapes, number)]
+                    pages = job.blocks[number, index] = [
+                        pool.pop() for _ in range(group.num_tables)
+                    ]
+                    step.edits.add(group=number, slots=[job.slot], indices=[index], pages=pages)
+
+    def _free_behind(self, job, free):
+        """The pages are the next to be used."""
+        for number, index in list(job.blocks):
+            group = self.shapes.cache_groups[number]
+            oldest = job.computed - (group.window - 1 if group.window else 1)
+            if (index + 1) * group.page_size <= oldest:
+                free[pool_of(self.shapes, number)] += job.blocks.pop((number, index))
 
     def _fill(self, step, live, chunk):
         batch = [(job, 1) for job in live if job.computed >= job.admitted]

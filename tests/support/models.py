@@ -16,6 +16,16 @@ _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size
 _QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _MULTIPLIERS = {"attention_multiplier": 0.2, "residual_multiplier": 0.7}
 _MULTIPLIERS |= {"embedding_multiplier": 3.0, "logits_scaling": 0.8}
+# Windows that divide no page.
+_GEMMA = {"head_dim": 16, "sliding_window": 11, "num_hidden_layers": 3}
+_GEMMA |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_GEMMA4 = _GEMMA | {"hidden_size_per_layer_input": 0, "global_head_dim": 32}
+_GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_QWEN3_5 = {"head_dim": 32, "num_hidden_layers": 3, "full_attention_interval": 2}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 32}
 # What each family's tiny model has beside the sizes of all.
 FAMILIES = {
     "llama": {},
@@ -27,6 +37,10 @@ FAMILIES = {
     "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
     "granitemoe": _EXPERTS | _MULTIPLIERS,
     "granitemoeshared": _EXPERTS | _MULTIPLIERS | {"shared_intermediate_size": 40},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
+    "gemma4_text": _GEMMA4 | {"final_logit_softcapping": 5.0},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
 }
 
 CHAT_TEMPLATE = (
@@ -69,10 +83,16 @@ def _tiny_model(family, max_shard_size, overrides) -> Path:
         # transformers starts biases at 0 and norms at 1, which would hide their absence, and its
         # small matrices give every position the same flat distribution.
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or name.endswith("scale"):
                 parameter.uniform_(0.5, 1.5)
+            elif name.endswith("A_log"):
+                # Some heads remember hundreds of tokens.
+                parameter.uniform_(-6, 0)
             else:
                 parameter.normal_(0, 1.5 * config.hidden_size**-0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     folder = Path(tempfile.mkdtemp(prefix="podserve-test-")) / f"tiny-{family}"
     atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
     model.save_pretrained(folder, max_shard_size=max_shard_size)

@@ -1,7 +1,5 @@
 """The decoder in plain PyTorch, on the weights that a worker loads. Nothing is compiled."""
 
-from functools import partial
-
 import numpy as np
 import torch
 
@@ -27,25 +25,30 @@ def loading(engine_config):
 def loaded_logits(engine_config, prompt):
     spec, weights = engine_config.spec.decoder, dict(loading(engine_config))
     hidden = decoder.embed(spec, weights, torch.tensor(prompt))
-    rotary = rotary_table(spec.rope, engine_config.shapes.max_model_len)[: len(prompt)]
     for index in range(spec.num_layers):
-        experts = partial(_run_experts, weights, f"layers.{index}.experts")
-        hidden = decoder.layer(spec, weights, index, hidden, rotary, _attend, experts)
+        layer = _Layer(weights, index, spec.layers[index].mixer, engine_config, len(prompt))
+        hidden = decoder.layer(spec, weights, index, hidden, layer)
     return decoder.logits(spec, weights, hidden)
 
 
-def _attend(*qkv):
-    by_head = (x.transpose(0, 1) for x in qkv)
-    attention = torch.nn.functional.scaled_dot_product_attention
-    return attention(*by_head, is_causal=True, enable_gqa=True).transpose(0, 1)
+class _Layer:
+    """Full attention without sinks, and experts with SiLU."""
 
+    def __init__(self, weights, index, mixer, engine_config, length):
+        self.rotary = rotary_table(mixer.rope, engine_config.shapes.max_model_len)[:length]
+        self._weights, self._name = weights, f"layers.{index}.experts"
 
-def _run_experts(weights, name, x, ids, topk_weights):
-    stored = expert_weights(weights, name)
-    gate, up, down = (
-        (values if scales is None else dequantize(values, scales))[ids]
-        for values, scales in zip(stored[::2], stored[1::2], strict=True)
-    )
-    x = x[:, None, :, None]
-    rows = down @ (torch.nn.functional.silu(gate @ x) * (up @ x))
-    return (rows.squeeze(-1) * topk_weights.unsqueeze(-1)).sum(1)
+    def attend(self, q, k, v, sinks):
+        by_head = (x.transpose(0, 1) for x in (q, k, v))
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(*by_head, is_causal=True, enable_gqa=True).transpose(0, 1)
+
+    def run_experts(self, x, ids, topk_weights):
+        stored = expert_weights(self._weights, self._name)
+        gate, up, down = (
+            (values if scales is None else dequantize(values, scales))[ids]
+            for values, scales in zip(stored[::2], stored[1::2], strict=True)
+        )
+        x = x[:, None, :, None]
+        rows = down @ (torch.nn.functional.silu(gate @ x) * (up @ x))
+        return (rows.squeeze(-1) * topk_weights.unsqueeze(-1)).sum(1)

@@ -164,7 +164,7 @@ class Simulation:
         self.scheduler.check_invariants()
         assert self.scheduler.num_waiting == self.scheduler.num_running == 0
         for replica in replicas:
-            assert replica.block_pool.num_available == replica.block_pool.capacity
+            assert replica.kv_cache.usage == 0
             assert not replica.encoder_cache.has_work()
             assert not any(worker.model.slots for worker in self.hosts[replica.id].workers)
 

@@ -1,16 +1,18 @@
 """A stand-in for a worker's model, made of hashes, and what it must answer to a request.
 
-It keeps real block tables, KV pages and tiles, and a token depends on every KV entry that the
-table leads to. So a wrong page, tile or position gives a wrong token. It also asserts the rules
-of the step protocol.
+It keeps real block tables, pages and tiles. An entry of a page is a hash of all tokens up to its
+own, and each token checks every entry that a layer of each cache group would read. So a wrong page,
+state, tile or position is an error or a wrong token. It also asserts the rules of the steps.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from podserve.protos.buckets import bucket_for
+from podserve.protos.cache_groups import pool_of, pool_sizes
 from podserve.protos.sampling_pb2 import Sampling, TokenLogprobs
 from podserve.protos.scheduler_pb2 import Request
-from podserve.protos.shapes_pb2 import Shapes
+from podserve.protos.shapes_pb2 import CacheGroup, Shapes
 from podserve.protos.worker_pb2 import Step, StepResult
 
 VOCABULARY = 200
@@ -39,7 +41,19 @@ def make_shapes(
         pages_per_slot=pages_per_slot,
         tokens_per_tile=tile_tokens if cached_tiles else 0,
         num_cached_tiles=cached_tiles and cached_tiles + 1,
+        cache_groups=[CacheGroup(page_size=page_size, num_tables=1)],
     )
+
+
+def with_groups(shapes: Shapes, *groups: dict, full=True) -> Shapes:
+    """Each group has the fields of a CacheGroup, and its page size as a count of pages."""
+    if not full:
+        del shapes.cache_groups[:]
+    for group in groups:
+        kind = CacheGroup.WINDOW if "window" in group else CacheGroup.RECURRENT
+        size = group.get("page_size", 1) * shapes.page_size
+        shapes.cache_groups.add(**{"kind": kind, "num_tables": 1, **group, "page_size": size})
+    return shapes
 
 
 def _embedding(digest: bytes, tile: int, offset: int) -> int:
@@ -79,9 +93,9 @@ def expected_answer(request: Request, tile_tokens: int = 0) -> Answer:
     answer = Answer([], [], [], False)
     if sampling.HasField("prompt_logprobs"):
         positions = range(1, len(kv))
-        answer.prompt_ranks = [_rank(hash(tuple(kv[:p])), request.prompt[p]) for p in positions]
+        answer.prompt_ranks = [_rank(kv[p - 1], request.prompt[p]) for p in positions]
     while len(answer.tokens) < request.max_tokens and not answer.stopped:
-        state = hash(tuple(kv))
+        state = kv[-1]
         token = _sample_token(state, sampling, len(answer.tokens))
         answer.tokens.append(token)
         if sampling.HasField("logprobs"):
@@ -91,18 +105,27 @@ def expected_answer(request: Request, tile_tokens: int = 0) -> Answer:
     return answer
 
 
+def _first_read(group: CacheGroup, position: int) -> int:
+    """The oldest position that the token at `position` reads."""
+    look_back = {CacheGroup.FULL: position, CacheGroup.WINDOW: group.window - 1}.get(group.kind, 1)
+    return max(position - look_back, 0)
+
+
 @dataclass
 class Slot:
     tokens: list[int]
     prompt_length: int
     computed: int
-    pages: list[int]
+    # For each cache group: the pages at each index.
+    tables: list[dict[int, list[int]]]
     sampling: Sampling
     prompt_logprobs_start: int
     admitted_in: int
-    shared_pages: int
+    cached: int
     may_sample: bool
     last_sample: int | None = None
+    # The entries so far, which the pages must agree with. None for those of a cached prefix.
+    history: list[int | None] = field(default_factory=list)
 
 
 class StandInModel:
@@ -113,9 +136,11 @@ class StandInModel:
         self.pixels: dict[int, bytes] = {}
         self._pipelined = pipelined
         self._page_size = shapes.page_size
-        self._kv = [[-1] * shapes.page_size for _ in range(shapes.num_pages)]
+        self._groups = [(g, pool_of(shapes, i)) for i, g in enumerate(shapes.cache_groups)]
+        # By (pool, page): its group and table, and its entry for each position.
+        self._pages: dict[tuple[int, int], tuple[tuple[int, int], dict[int, int]]] = {}
         self._tiles: dict[int, tuple[bytes, int]] = {}
-        self._last_use: dict[int, int] = {}
+        self._last_use: dict[tuple[int, int], int] = {}
 
     def run(self, step: Step, returned: int | None = None) -> StepResult:
         """`returned` is the last step that the scheduler had back when it sent this one."""
@@ -128,7 +153,8 @@ class StandInModel:
         for row, number in enumerate(step.decode_slots):
             slot = self.slots[number]
             assert slot.computed >= len(slot.tokens), "a slot decodes before its prompt has run"
-            self._feed(slot, step.decode_tokens[row] if self._pipelined else slot.last_sample, step)
+            token = step.decode_tokens[row] if self._pipelined else slot.last_sample
+            self._feed(slot, [token], step)
             self._sample(slot, result)
         offset, images = len(step.decode_slots), self._image_inputs(step)
         for number, length in zip(step.chunk_slots, step.chunk_lengths, strict=True):
@@ -146,7 +172,7 @@ class StandInModel:
             self._last_use.clear()
         for number in step.released_slots:
             del self.slots[number]
-        granted = list(step.new_pages)
+        granted = []
         for new in step.admissions:
             assert new.slot < self.shapes.max_num_seqs and new.slot not in self.slots
             assert new.computed < len(new.tokens) and new.computed % self._page_size == 0
@@ -154,8 +180,9 @@ class StandInModel:
                 new.computed < new.prompt_logprobs_start
                 or new.prompt_logprobs_start == new.prompt_length
             )
-            shared = new.computed // self._page_size
-            granted += new.pages[shared:]
+            tables = [{} for _ in self._groups]
+            tables[0] |= enumerate([page] for page in new.pages)
+            granted += [(new.slot, 0, index) for index in tables[0]]
             sampling = Sampling()
             sampling.CopyFrom(new.sampling)
             if new.HasField("shared_from"):
@@ -164,19 +191,40 @@ class StandInModel:
                 assert source.stop_tokens == sampling.stop_tokens
                 sampling.MergeFrom(Sampling(grammar=source.grammar, logit_bias=source.logit_bias))
             self.slots[new.slot] = Slot(
-                *(list(new.tokens), new.prompt_length, new.computed, list(new.pages)),
-                *(sampling, new.prompt_logprobs_start, step.number, shared, not sampling.grammar),
+                *(list(new.tokens), new.prompt_length, new.computed, tables),
+                *(sampling, new.prompt_logprobs_start, step.number, new.computed),
+                not sampling.grammar,
             )
-        for number, page in zip(step.grown_slots, step.new_pages, strict=True):
-            self.slots[number].pages.append(page)
+        for edits in step.edits:
+            width, pages = self._groups[edits.group][0].num_tables, edits.pages[:]
+            assert len(pages) == width * len(edits.slots) > 0
+            for row, (number, index) in enumerate(zip(edits.slots, edits.indices, strict=True)):
+                self.slots[number].tables[edits.group][index] = pages[row * width :][:width]
+                granted.append((number, edits.group, index))
         if granted:
-            held = [page for slot in self.slots.values() for page in slot.pages]
-            assert all(len(s.pages) <= self.shapes.pages_per_slot for s in self.slots.values())
-            for page in granted:
-                assert 0 < page < self.shapes.num_pages
-                assert held.count(page) == 1, "a page is given to two sequences"
-                assert self._last_use.get(page, 0) <= returned, "a step in flight uses the page"
-                self._kv[page] = [-1] * self._page_size
+            self._grant(granted, returned)
+
+    def _grant(self, entries: list[tuple[int, int, int]], returned: int) -> None:
+        """Empties the pages of those entries, but for the ones of a cached prefix."""
+        held = Counter(page for slot in self.slots.values() for page in self._needed_by(slot))
+        for number, group_index, index in entries:
+            slot, (group, pool) = self.slots[number], self._groups[group_index]
+            assert index * group.page_size < self.shapes.max_model_len
+            if (index + 1) * group.page_size <= slot.cached:
+                continue
+            for table, page in enumerate(slot.tables[group_index][index]):
+                assert 0 < page < pool_sizes(self.shapes)[pool]
+                assert held[pool, page] == 1, "a page is given to two sequences"
+                assert self._last_use.get((pool, page), 0) <= returned, "a step in flight uses it"
+                self._pages[pool, page] = ((group_index, table), {})
+
+    def _needed_by(self, slot: Slot):
+        """The pages that it may yet read or write. It forgets the others."""
+        for (group, pool), table in zip(self._groups, slot.tables, strict=True):
+            first = _first_read(group, slot.computed) // group.page_size
+            for index in [index for index in table if index < first]:
+                del table[index]
+            yield from ((pool, page) for pages in table.values() for page in pages)
 
     def _encode(self, step: Step) -> None:
         buckets = self.shapes.tile_buckets
@@ -201,36 +249,63 @@ class StandInModel:
     def _run_chunk(self, number: int, images: list, step: Step, result: StepResult) -> None:
         slot, chunk = self.slots[number], None
         assert images
-        for image in images:
-            self._feed(slot, slot.tokens[slot.computed] if image is None else image, step)
-            position = slot.computed
+        values = [slot.tokens[i] if x is None else x for i, x in enumerate(images, slot.computed)]
+        first = slot.computed + 1
+        for position, state in enumerate(self._feed(slot, values, step), first):
             if slot.prompt_logprobs_start <= position < slot.prompt_length:
                 chunk = chunk or result.prompt_logprobs.add(slot=number, first_position=position)
-                chunk.logprobs.add(rank=_rank(self._state(slot), slot.tokens[position]))
-        self._last_use.update(dict.fromkeys(slot.pages, step.number))
+                chunk.logprobs.add(rank=_rank(state, slot.tokens[position]))
         if slot.computed == len(slot.tokens):
             self._sample(slot, result)
 
-    def _feed(self, slot: Slot, value: int | None, step: Step) -> None:
-        index, offset = divmod(slot.computed, self._page_size)
-        assert index >= slot.shared_pages
-        before, at = divmod(slot.computed - 1, self._page_size)
-        previous = self._kv[slot.pages[before]][at] if slot.computed else 0
-        page = self._kv[slot.pages[index]]
-        assert page[offset] == -1, "KV is written twice"
-        page[offset] = hash((previous, value))
-        slot.computed += 1
+    def _feed(self, slot: Slot, values: list, step: Step) -> list[int]:
+        """Reads and writes each group as its layers would. Returns the new entries."""
+        start, end, history = slot.computed, slot.computed + len(values), slot.history
+        history += [None] * (start - len(history))
+        for number, (group, _) in enumerate(self._groups):
+            first = _first_read(group, start)
+            for index in range(first // group.page_size, -(-start // group.page_size)):
+                low, high = index * group.page_size, (index + 1) * group.page_size
+                for page in self._pages_at(slot, number, index, step):
+                    self._check_entries(page, history, max(first, low), min(start, high))
+        for value in values:
+            history.append(hash((history[-1] if history else 0, value)))
+        for number, (group, _) in enumerate(self._groups):
+            is_state = group.kind == CacheGroup.RECURRENT
+            for position in range(end - 1 if is_state else start, end):
+                index = position // group.page_size
+                assert (index + 1) * group.page_size > slot.cached, "a shared page is written"
+                for page in self._pages_at(slot, number, index, step):
+                    assert position not in page, "KV is written twice"
+                    if is_state:
+                        page.clear()
+                    page[position] = history[position]
+        slot.computed = end
+        return history[start:]
 
-    def _state(self, slot: Slot) -> int:
-        kv: list[int] = []
-        for page in slot.pages:
-            kv += self._kv[page]
-        return hash(tuple(kv[: slot.computed]))
+    def _pages_at(self, slot: Slot, group_index: int, index: int, step: Step):
+        group, pool = self._groups[group_index]
+        for table, page in enumerate(slot.tables[group_index][index]):
+            owner, entries = self._pages[pool, page]
+            assert owner == (group_index, table), "a page is of another table"
+            # Only these are freed late. A window's may be reused by the very next step.
+            if group.kind == CacheGroup.FULL:
+                self._last_use[pool, page] = step.number
+            yield entries
+
+    @staticmethod
+    def _check_entries(page: dict[int, int], history: list, start: int, stop: int) -> None:
+        """The last entry of a cached prefix decides the tokens, and so checks itself."""
+        found = list(map(page.get, range(start, stop)))
+        if found != history[start:stop]:
+            for position, entry in enumerate(found, start):
+                assert history[position] in (None, entry), "a page has another sequence's entry"
+            history[start:stop] = found
+        assert None not in found, "an entry is read that was never written"
 
     def _sample(self, slot: Slot, result: StepResult) -> None:
         assert slot.may_sample, "a slot samples before its grammar is ready"
-        self._last_use.update(dict.fromkeys(slot.pages, result.number))
-        state, row = self._state(slot), len(result.tokens)
+        state, row = slot.history[-1], len(result.tokens)
         slot.last_sample = _sample_token(state, slot.sampling, slot.computed - slot.prompt_length)
         result.tokens.append(slot.last_sample)
         if slot.sampling.HasField("logprobs"):

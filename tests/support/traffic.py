@@ -21,7 +21,7 @@ def with_images(simulation: Simulation, *parts) -> dict:
 
 def submit_random(simulation: Simulation) -> None:
     random, shapes = simulation.random, simulation.config.shapes
-    limit = min(shapes.max_model_len, (shapes.num_pages - 1) * shapes.page_size)
+    limit = shapes.max_model_len
 
     def text(most: int) -> list[int]:
         return [random.randrange(VOCABULARY) for _ in range(random.randint(0, most))]

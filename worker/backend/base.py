@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 from ..config import WorkerConfig
-from ..models.spec import MixerSpec
+from ..models.layers.context import DeltaNetInputs
+from ..models.spec import Activation, AttentionSpec, MixerSpec
 from ..weights.sharding import split_axis
-from .attention_metadata import AttentionMetadata
+from .attention_metadata import AttentionMetadata, RecurrentMetadata
+from .cache_layout import state_shapes
 from .compilation.tracing import Kernel, call_jax
 from .distributed import Rendezvous
 from .experts import ExpertWeights, GroupedMatmul, fused_experts
@@ -24,6 +27,9 @@ from .tensors import StateSpec, TensorSpec
 class Backend(ABC):
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
+        # One jitted function for all layers of a kind, so that JAX traces and lowers it once.
+        self._sharded_attention = cache(self._shard_attention)
+        self._sharded_delta_rule = cache(self._shard_delta_rule)
         self._sharded_experts = cache(self._shard_experts)
 
     @abstractmethod
@@ -38,7 +44,15 @@ class Backend(ABC):
     @property
     @abstractmethod
     def attention_kernel(self) -> Callable[..., Any]:
-        """A JAX function for one device, from (q, k, v, cache, *metadata) to (output, cache)."""
+        """A JAX function for one device, from (q, k, v, cache, *metadata) to (output, cache).
+
+        It also takes `sinks` and `sliding_window`.
+        """
+
+    @property
+    @abstractmethod
+    def delta_rule_kernel(self) -> Callable[..., Any]:
+        """A JAX function for one device, with the arguments of the CPU's `gated_delta_rule`."""
 
     @property
     @abstractmethod
@@ -46,8 +60,8 @@ class Backend(ABC):
         """A JAX function for one device, which takes experts as `WeightFormat` stores them."""
 
     @abstractmethod
-    def cache_shape(self, kv: KvLayout) -> tuple[int, ...]:
-        """Of one layer's KV cache. Its axis 0 counts pages, and its axis 2 KV heads."""
+    def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
+        """Of one page of a layer's KV cache. Its axis 1 counts KV heads."""
 
     @abstractmethod
     def block_depth(self, tokens: int) -> int:
@@ -65,13 +79,19 @@ class Backend(ABC):
         """[rows, inputs] by [outputs, inputs] to [rows, outputs]."""
         return plain_matmul(x, matrix)
 
-    def cache_spec(self, mixer: MixerSpec) -> StateSpec:
-        """One layer's KV cache."""
+    def cache_specs(self, mixer: MixerSpec, num_pages: int) -> dict[str, StateSpec]:
+        """The tensors in which one layer remembers. Axis 0 of each counts pages."""
         config = self.config
-        kv = kv_layout(mixer, config.device, config.dtype, config.tensor_parallel_size)
-        shape = self.cache_shape(kv)
-        axes = (None, None, "kv_heads", *[None] * (len(shape) - 3))
-        return StateSpec(shape, kv.dtype, axes, indexed_by="page")
+
+        def paged(page: tuple[int, ...], dtype: str, heads_axis: int) -> StateSpec:
+            axes = tuple("kv_heads" if i == heads_axis else None for i in range(len(page)))
+            return StateSpec((num_pages, *page), dtype, (None, *axes), indexed_by="page")
+
+        if isinstance(mixer, AttentionSpec):
+            kv = kv_layout(mixer, config.device, config.dtype, config.tensor_parallel_size)
+            return {"cache": paged(self.page_shape(kv), kv.dtype, 1)}
+        conv, state = state_shapes(mixer, config.tensor_parallel_size)
+        return {"conv_state": paged(conv, "float32", 1), "state": paged(state, "float32", 0)}
 
     def attend(
         self,
@@ -80,13 +100,27 @@ class Backend(ABC):
         v: torch.Tensor,
         cache: torch.Tensor,
         metadata: AttentionMetadata,
+        sinks: torch.Tensor | None = None,
+        sliding_window: int | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Writes k and v to the cache and attends, each device for its own heads.
 
         q, k, v: [tokens, heads, head_dim]. Gives the output, shaped like q, and the cache.
         """
-        out, cache = call_jax(self._sharded_attention, q, k, v, cache, *metadata)
+        optional = () if sinks is None else (sinks,)
+        kernel = self._sharded_attention(sliding_window, bool(optional))
+        out, cache = call_jax(kernel, q, k, v, cache, *metadata, *optional)
         return out, cache
+
+    def gated_delta_rule(
+        self,
+        inputs: DeltaNetInputs[torch.Tensor],
+        conv_state: torch.Tensor,
+        state: torch.Tensor,
+        metadata: RecurrentMetadata,
+    ) -> list[torch.Tensor]:
+        """Gives the output, [tokens, value heads, head_dim], and both states."""
+        return call_jax(self._sharded_delta_rule(), *inputs, conv_state, state, *metadata)
 
     def run_experts(
         self,
@@ -95,15 +129,35 @@ class Backend(ABC):
         topk_weights: torch.Tensor,
         weights: ExpertWeights[torch.Tensor],
         specs: ExpertWeights[TensorSpec],
+        activation: Activation = "silu",
     ) -> torch.Tensor:
         """The weighted sum of each token's experts. An id of -1 chooses none.
 
         x and the result: [tokens, hidden]. topk_ids and topk_weights: [tokens, top_k].
         """
         tensors = (each for each in weights if each is not None)
-        return call_jax(self._sharded_experts(specs), x, topk_ids, topk_weights, *tensors)[0]
+        kernel = self._sharded_experts(specs, activation)
+        return call_jax(kernel, x, topk_ids, topk_weights, *tensors)[0]
 
-    def _shard_experts(self, specs: ExpertWeights[TensorSpec]) -> Kernel:
+    def _shard_attention(self, sliding_window: int | None, has_sinks: bool) -> Kernel:
+        attend = partial(self.attention_kernel, sliding_window=sliding_window)
+        metadata = [None] * len(AttentionMetadata._fields)
+        return self._shard(attend, [1, 1, 1, 2, *metadata, *[0] * has_sinks], [1, 2])
+
+    def _shard_delta_rule(self) -> Kernel:
+        kernel, count = self.delta_rule_kernel, len(DeltaNetInputs._fields)
+
+        def delta_rule(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+            x, rest = DeltaNetInputs(*arguments[:count]), arguments[count:]
+            qkv = jnp.concatenate([x.q, x.k, x.v], axis=1)
+            conv_weight = jnp.concatenate([x.q_conv, x.k_conv, x.v_conv])
+            return kernel(qkv, x.b, x.a, conv_weight, x.a_log, x.dt_bias, *rest)
+
+        inputs = DeltaNetInputs(1, 1, 1, 1, 1, 0, 0, 0, 0, 0)
+        metadata = [None] * len(RecurrentMetadata._fields)
+        return self._shard(delta_rule, [*inputs, 2, 1, *metadata], [1, 2, 1])
+
+    def _shard_experts(self, specs: ExpertWeights[TensorSpec], activation: Activation) -> Kernel:
         """Every device has all tokens, and either whole experts or a part of each one's width."""
         config, grouped_matmul = self.config, self.grouped_matmul_kernel
         present, structure = jax.tree.flatten(specs)
@@ -112,30 +166,19 @@ class Backend(ABC):
             topk_weights, weights = rest[0], structure.unflatten(rest[1:])
             if config.expert_parallel:
                 ids -= jax.lax.axis_index(MODEL_AXIS) * len(weights.gate)
-            out = fused_experts(grouped_matmul, x, ids, topk_weights, weights)
+            out = fused_experts(grouped_matmul, x, ids, topk_weights, weights, activation)
             return (jax.lax.psum(out, MODEL_AXIS),)
 
-        whole = partition(None)
-        cuts = (partition(split_axis(spec, config.tensor_parallel_size)) for spec in present)
-        sharded = jax.shard_map(
-            experts,
-            mesh=abstract_mesh(config),
-            in_specs=(whole, whole, whole, *cuts),
-            out_specs=(whole,),
-            check_vma=False,
-        )
-        return jax.jit(sharded)
+        cuts = (split_axis(spec, config.tensor_parallel_size) for spec in present)
+        return self._shard(experts, [None, None, None, *cuts], [None])
 
-    @cached_property
-    def _sharded_attention(self) -> Kernel:
-        """One jitted function for all layers, so that JAX traces and lowers the kernel once."""
-        heads, cached_heads, whole = partition(1), partition(2), partition(None)
-        metadata = [whole] * len(AttentionMetadata._fields)
+    def _shard(self, kernel: Kernel, inputs: list[int | None], outputs: list[int | None]) -> Kernel:
+        """Runs it on each device. Each tensor is cut along the axis that is listed for it."""
         sharded = jax.shard_map(
-            self.attention_kernel,
+            kernel,
             mesh=abstract_mesh(self.config),
-            in_specs=(heads, heads, heads, cached_heads, *metadata),
-            out_specs=(heads, cached_heads),
+            in_specs=tuple(map(partition, inputs)),
+            out_specs=tuple(map(partition, outputs)),
             check_vma=False,
         )
         return jax.jit(sharded)

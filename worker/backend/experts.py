@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..models.spec import Activation
 from .tensors import scales_name
 
 # (rows sorted by expert, the experts' matrices, their scales, each expert's count of rows) to rows.
 GroupedMatmul = Callable[[Array, Array, Array | None, Array], Array]
+
+_ACTIVATIONS = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
 
 
 class ExpertWeights[T](NamedTuple):
@@ -42,6 +45,7 @@ def fused_experts(
     topk_ids: Array,  # [tokens, top_k], counted from this device's first expert
     topk_weights: Array,  # [tokens, top_k]
     weights: ExpertWeights[Array],
+    activation: Activation = "silu",
 ) -> Array:
     """[tokens, hidden]: the weighted sum of the chosen experts that this device has."""
     num_experts, top_k = len(weights.gate), topk_ids.shape[1]
@@ -54,7 +58,8 @@ def fused_experts(
     rows = x[order // top_k]
     gate = grouped_matmul(rows, weights.gate, weights.gate_scales, sizes)
     up = grouped_matmul(rows, weights.up, weights.up_scales, sizes)
-    rows = grouped_matmul(jax.nn.silu(gate) * up, weights.down, weights.down_scales, sizes)
+    inner = _ACTIVATIONS[activation](gate) * up
+    rows = grouped_matmul(inner, weights.down, weights.down_scales, sizes)
 
     weighted = rows[jnp.argsort(order).reshape(-1, top_k)] * topk_weights[..., None]
     return jnp.where(is_local[..., None], weighted, 0).sum(1).astype(x.dtype)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..models.spec import MixerSpec
+from ..models.spec import AttentionSpec
 from ..weights.formats import FP8, FP8_BITS, TPU_LANES
 from ..weights.sharding import stored_heads
 
@@ -20,7 +20,7 @@ class KvLayout:
     dtype: str
 
 
-def kv_layout(mixer: MixerSpec, device: str, dtype: str, shards: int) -> KvLayout:
+def kv_layout(mixer: AttentionSpec, device: str, dtype: str, shards: int) -> KvLayout:
     kv_heads, head_dim = len(stored_heads(mixer, shards).kv), mixer.head_dim
     if device != "tpu":
         return KvLayout(kv_heads, head_dim, FP8_BITS if mixer.fp8_cache else dtype)

@@ -1,40 +1,49 @@
 """The graphs that run a stage's layers.
 
 The layers are cut into blocks. Blocks with equal layer specs and formats of weights share one
-program, which is run with each block's weights and caches. Equal shapes are not enough for that:
-layers that differ only in a constant would give wrong text with no error.
+program, which is run with each block's weights, caches and block tables. Equal shapes are not
+enough: layers that differ only in a constant would give wrong text with no error.
 """
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
+from ...protos.cache_groups import pool_sizes
 from ..models import decoder
-from ..models.spec import LayerSpec
-from ..models.weights import layer_weights
-from .attention_metadata import AttentionMetadata, metadata_specs
+from ..models.declarations.decoder import layer_weights
+from .attention_metadata import metadata_specs, table_width
 from .base import Backend
-from .experts import expert_weights
+from .cache_layout import layer_caches
+from .step_layer import InputKey, StepLayer, input_keys
 from .tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
+
+
+class BlockRun(NamedTuple):
+    graph: str
+    # Which pass of that graph it is.
+    number: int
+    # Its inputs after the hidden states.
+    inputs: list[InputKey]
 
 
 @dataclass(frozen=True)
 class BlockPlan:
     # The blocks of each distinct program, by the name of its graph.
     groups: dict[str, list[range]]
-    # For each block in the model's order: its graph's name, and which pass of that it is.
-    order: list[tuple[str, int]]
-
-
-def cache_name(layer: int) -> str:
-    return f"layers.{layer}.cache"
+    # For each block, in the model's order.
+    order: list[BlockRun]
 
 
 class LayerGraphs:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._config = backend, backend.config
-        self._spec = backend.config.spec.decoder
+        self._spec = spec = backend.config.spec.decoder
+        self.caches = layer_caches(spec, self._config.shapes, self._config.layers)
+        self._keys = {index: input_keys(spec, index, each) for index, each in self.caches.items()}
         self._plan = cache(self._make_plan)
         self._weights = cache(self._layer_weights)
 
@@ -42,70 +51,72 @@ class LayerGraphs:
         """Of the graphs of one token bucket."""
         return list(self._plan(tokens).groups)
 
-    def order(self, tokens: int) -> list[tuple[str, int]]:
-        """The graphs and passes that run all of the stage's layers."""
+    def order(self, tokens: int) -> list[BlockRun]:
+        """What runs all of the stage's layers."""
         return self._plan(tokens).order
 
     def state(self) -> dict[str, StateSpec]:
-        return self._caches(self._config.layers)
+        return self._block_state(self._config.layers)
+
+    def input_specs(self, tokens: int) -> dict[InputKey, TensorSpec]:
+        """All that the stage's layers take of a step."""
+        return {key: self._input_spec(key, tokens) for key in self._block_keys(self._config.layers)}
 
     def build(self, name: str, tokens: int) -> Graph:
         """Hidden states to hidden states. It traces the first block, and has a pass for each."""
         blocks = self._plan(tokens).groups[name]
+        keys = self._block_keys(blocks[0])
 
         def model(
-            resident: Tensors, hidden: torch.Tensor, rotary: torch.Tensor, *inputs: torch.Tensor
+            resident: Tensors, hidden: torch.Tensor, *inputs: torch.Tensor
         ) -> tuple[torch.Tensor]:
-            metadata = AttentionMetadata(*inputs)
+            by_key = dict(zip(keys, inputs, strict=True))
             for index in blocks[0]:
-                attend = partial(self._attend, resident, metadata, index)
-                experts = partial(self._run_experts, resident, metadata, index)
-                hidden = decoder.layer(self._spec, resident, index, hidden, rotary, attend, experts)
+                layer = StepLayer(
+                    self._backend,
+                    self._spec.layers[index],
+                    f"layers.{index}",
+                    f"layers.{self.caches[index].owner}",
+                    self._weights(index),
+                    resident,
+                    {key[0]: by_key[key] for key in self._keys[index]},
+                )
+                hidden = decoder.layer(self._spec, resident, index, hidden, layer)
             return (hidden,)
 
         inputs = (
             TensorSpec((tokens, self._spec.hidden_size), self._config.dtype),
-            TensorSpec((tokens, self._spec.rope.head_dim), "float32"),
-            *metadata_specs(self._config.shapes, tokens),
+            *(self._input_spec(key, tokens) for key in keys),
         )
-        reads, updates = self._block_weights(blocks[0]), self._caches(blocks[0])
-        names = [[*self._block_weights(block), *map(cache_name, block)] for block in blocks]
+        reads, updates = self._block_weights(blocks[0]), self._block_state(blocks[0])
+        names = [[*self._block_weights(block), *self._block_state(block)] for block in blocks]
         passes = tuple(dict(zip(names[0], each, strict=True)) for each in names)
         return Graph(name, tokens, model, inputs, reads, updates, passes)
 
-    def _attend(
-        self, resident: Tensors, metadata: AttentionMetadata, index: int, *qkv: torch.Tensor
-    ) -> torch.Tensor:
-        (q, k, v), cache = qkv, cache_name(index)
-        out, resident[cache] = self._backend.attend(q, k, v, resident[cache], metadata)
-        return out
-
-    def _run_experts(
-        self,
-        resident: Tensors,
-        metadata: AttentionMetadata,
-        index: int,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
-    ) -> torch.Tensor:
-        rows = torch.arange(len(x), dtype=torch.int32, device=x.device).unsqueeze(1)
-        topk_ids = topk_ids.masked_fill(rows >= metadata.cu_q_lens[-1], -1)
-        name = f"layers.{index}.experts"
-        weights, specs = expert_weights(resident, name), expert_weights(self._weights(index), name)
-        return self._backend.run_experts(x, topk_ids, topk_weights, weights, specs)
-
     def _make_plan(self, tokens: int) -> BlockPlan:
         plan, depth = BlockPlan({}, []), self._backend.block_depth(tokens)
-        names: dict[tuple[LayerSpec | TensorSpec, ...], str] = {}
+        names: dict[Hashable, str] = {}
         for start in self._config.layers[::depth]:
             block = range(start, start + depth)
-            specs = (*self._spec.layers[start : block.stop], *self._block_weights(block).values())
-            name = names.setdefault(specs, f"model_{len(names)}" if names else "model")
+            signature = (
+                self._spec.layers[start : block.stop],
+                tuple(self._block_weights(block).values()),
+                _repeats(self.caches[index].owner for index in block),
+                _repeats(key for index in block for key in self._keys[index]),
+            )
+            name = names.setdefault(signature, f"model_{len(names)}" if names else "model")
             blocks = plan.groups.setdefault(name, [])
-            plan.order.append((name, len(blocks)))
+            plan.order.append(BlockRun(name, len(blocks), self._block_keys(block)))
             blocks.append(block)
         return plan
+
+    def _input_spec(self, key: InputKey, tokens: int) -> TensorSpec:
+        field, *numbers = key
+        if field == "rotary":
+            return TensorSpec((tokens, self._spec.ropes[numbers[0]].rotary_dim), "float32")
+        shapes = self._config.shapes
+        width = table_width(shapes, shapes.cache_groups[numbers[0]]) if numbers else 0
+        return metadata_specs(shapes.max_num_seqs, tokens, width)[field]
 
     def _layer_weights(self, index: int) -> dict[str, TensorSpec]:
         return weight_specs(self._config.weight_format, layer_weights(self._spec, index))
@@ -113,8 +124,21 @@ class LayerGraphs:
     def _block_weights(self, block: range) -> dict[str, TensorSpec]:
         return {name: spec for index in block for name, spec in self._weights(index).items()}
 
-    def _caches(self, block: range) -> dict[str, StateSpec]:
+    def _block_keys(self, block: range) -> list[InputKey]:
+        return list(dict.fromkeys(key for index in block for key in self._keys[index]))
+
+    def _block_state(self, block: range) -> dict[str, StateSpec]:
+        sizes = pool_sizes(self._config.shapes)
         return {
-            cache_name(index): self._backend.cache_spec(self._spec.layers[index].mixer)
+            f"layers.{self.caches[index].owner}.{name}": spec
             for index in block
+            for name, spec in self._backend.cache_specs(
+                self._spec.layers[index].mixer, sizes[self.caches[index].pool]
+            ).items()
         }
+
+
+def _repeats(values: Iterable[Hashable]) -> tuple[int, ...]:
+    """Which of the values are equal: (0, 1, 0) for a, b, a."""
+    numbers: dict[Hashable, int] = {}
+    return tuple(numbers.setdefault(value, len(numbers)) for value in values)

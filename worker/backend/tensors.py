@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from ..models.weights import Axes, Weights
+from ..models.declarations.weight import Axes, Weights
 from ..weights.formats import WeightFormat
 
 # Tensors by name, as a graph's function sees the weights and the state while it is traced.

@@ -1,19 +1,16 @@
 """The forward pass of a decoder, as functions of its spec and a dict of weights."""
 
-from collections.abc import Callable
-
 import torch
 
 from ..backend.linear import embedding, linear
 from ..backend.tensors import Tensors
-from .layers.attention import project_output, project_qkv
+from .layers.attention import attention
+from .layers.context import LayerContext
+from .layers.gated_delta_net import gated_delta_net
 from .layers.mlp import dense_mlp
-from .layers.moe import RunExperts, moe
+from .layers.moe import moe, moe_with_branch_norms
 from .layers.norm import rms_norm
-from .spec import DecoderSpec, MoeSpec
-
-# Attends over the layer's KV cache: (q, k, v), each [tokens, heads, head_dim], to the shape of q.
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+from .spec import AttentionSpec, DecoderSpec, LayerSpec, MoeSpec
 
 
 def embed(spec: DecoderSpec, weights: Tensors, tokens: torch.Tensor) -> torch.Tensor:
@@ -22,33 +19,44 @@ def embed(spec: DecoderSpec, weights: Tensors, tokens: torch.Tensor) -> torch.Te
 
 
 def layer(
-    spec: DecoderSpec,
-    weights: Tensors,
-    index: int,
-    hidden: torch.Tensor,
-    rotary: torch.Tensor,
-    attend: Attend,
-    run_experts: RunExperts,
+    spec: DecoderSpec, weights: Tensors, index: int, hidden: torch.Tensor, context: LayerContext
 ) -> torch.Tensor:
-    """hidden: [tokens, hidden]. rotary: [tokens, head_dim]."""
+    """[tokens, hidden] to [tokens, hidden]."""
     layer, name = spec.layers[index], f"layers.{index}"
-    x = rms_norm(layer.mixer_norm, hidden, weights[f"{name}.attention_norm"])
-    attended = attend(*project_qkv(layer.mixer, weights, name, x, rotary))
-    x = project_output(layer.mixer, weights, name, attended)
-    hidden = hidden + _scaled(x, layer.residual_scale)
-    x = rms_norm(layer.mlp_norm, hidden, weights[f"{name}.mlp_norm"])
-    if isinstance(layer.mlp, MoeSpec):
-        x = moe(layer.mlp, weights, name, x, run_experts)
-    else:
-        x = dense_mlp(weights, name, x)
-    return hidden + _scaled(x, layer.residual_scale)
+    for part, run in (("mixer", _mixer), ("mlp", _mlp)):
+        x = run(layer, weights, name, hidden, context)
+        if layer.output_norm:
+            x = rms_norm(layer.output_norm, x, weights[f"{name}.{part}_output_norm"])
+        hidden = hidden + _scaled(x, layer.residual_scale)
+    return hidden * weights[f"{name}.layer_scalar"] if layer.has_layer_scalar else hidden
 
 
 def logits(spec: DecoderSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
     """[rows, hidden] to [rows, vocabulary] in float32."""
     x = rms_norm(spec.final_norm, hidden, weights["final_norm"])
     x = linear(x, weights, "embedding" if spec.tied_embeddings else "head")
-    return _scaled(x.float(), spec.logit_scale)
+    x, cap = _scaled(x.float(), spec.logit_scale), spec.logit_softcap
+    return (x / cap).tanh() * cap if cap else x
+
+
+def _mixer(
+    spec: LayerSpec, weights: Tensors, name: str, hidden: torch.Tensor, context: LayerContext
+) -> torch.Tensor:
+    x = rms_norm(spec.mixer_norm, hidden, weights[f"{name}.attention_norm"])
+    if isinstance(spec.mixer, AttentionSpec):
+        return attention(spec.mixer, weights, name, x, context)
+    return gated_delta_net(spec.mixer, weights, name, x, context)
+
+
+def _mlp(
+    spec: LayerSpec, weights: Tensors, name: str, hidden: torch.Tensor, context: LayerContext
+) -> torch.Tensor:
+    if isinstance(spec.mlp, MoeSpec) and spec.mlp.branch_norm:
+        return moe_with_branch_norms(spec.mlp, weights, name, hidden, context)
+    x = rms_norm(spec.mlp_norm, hidden, weights[f"{name}.mlp_norm"])
+    if isinstance(spec.mlp, MoeSpec):
+        return moe(spec.mlp, weights, name, x, context)
+    return dense_mlp(spec.mlp, weights, name, x)
 
 
 def _scaled(x: torch.Tensor, scale: float) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .hf_config import HfConfig, invalid, unsupported
+from .config_values import HfConfig, invalid, unsupported
 from .spec import Fp8Checkpoint
 
 _SUPPORTED = (

@@ -1,84 +1,138 @@
 """Reads the keys of config.json that families share, and refuses what is not implemented."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from ...protos.errors import StartError
+from .config_values import HfConfig, invalid, read_size, unsupported
+from .rope_config import read_max_context, read_rope
 from .spec import (
+    Activation,
+    AttentionSpec,
     DecoderSpec,
     DenseMlpSpec,
-    FullAttentionSpec,
     LayerSpec,
     MixerSpec,
     MlpSpec,
     MoeSpec,
     RmsNormSpec,
-    RopeScaling,
-    RopeSpec,
     VisionSpec,
 )
 
-# The contents of a config.json, with its family's defaults filled in.
-HfConfig = Mapping[str, Any]
-
 # The key that limits how far back each type of layer attends.
 _WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
-_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_pytorch_tanh",
+}
 _VISION_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")
 
 
 def read_attention(
-    config: HfConfig, *, qkv_bias: bool = False, out_bias: bool = False, qk_norm: bool = False
-) -> FullAttentionSpec:
-    heads = _size("num_heads", config["num_attention_heads"])
-    kv_heads = _size("num_kv_heads", config["num_key_value_heads"] or heads)
+    config: HfConfig,
+    *,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    qk_norm: RmsNormSpec | None = None,
+    partial_rope: bool = False,
+) -> AttentionSpec:
+    """`partial_rope` tells whether the family obeys partial_rotary_factor."""
+    heads, kv_heads = read_heads(config, "num_attention_heads", "num_key_value_heads")
+    usual = read_size("hidden_size", config["hidden_size"]) // heads
+    head_dim = read_size("head_dim", config.get("head_dim") or usual)
+    rope = read_rope(config, head_dim, partial_rope)
+    return AttentionSpec(heads, kv_heads, head_dim, rope, qkv_bias, out_bias, qk_norm)
+
+
+def read_heads(config: HfConfig, heads_key: str, kv_heads_key: str) -> tuple[int, int]:
+    heads = read_size("num_heads", config[heads_key])
+    kv_heads = read_size("num_kv_heads", config[kv_heads_key] or heads)
     if heads % kv_heads:
         raise invalid(f"{heads} heads cannot share {kv_heads} KV heads")
-    norm = _read_norm(config) if qk_norm else None
-    return FullAttentionSpec(heads, kv_heads, _read_head_dim(config), qkv_bias, out_bias, norm)
+    return heads, kv_heads
+
+
+def read_norm(config: HfConfig, *, zero_centered: bool = False) -> RmsNormSpec:
+    return RmsNormSpec(config["rms_norm_eps"], zero_centered)
 
 
 def read_mlp(
     config: HfConfig, size_key: str = "intermediate_size", *, bias: bool = False
 ) -> DenseMlpSpec:
-    if config["hidden_act"] not in ("silu", "swish"):
+    if config["hidden_act"] not in _ACTIVATIONS:
         raise unsupported(f"hidden_act={config['hidden_act']!r}")
-    return DenseMlpSpec(_size("mlp_size", config[size_key]), bias)
+    activation = _ACTIVATIONS[config["hidden_act"]]
+    return DenseMlpSpec(read_size("mlp_size", config[size_key]), bias, activation)
 
 
-def read_moe(config: HfConfig, experts_key: str, size_key: str) -> MoeSpec:
-    experts = _size("num_experts", config[experts_key])
-    top_k = _size("num_experts_per_tok", config["num_experts_per_tok"])
+def read_moe(
+    config: HfConfig, experts_key: str, size_key: str, top_k_key: str = "num_experts_per_tok"
+) -> MoeSpec:
+    experts = read_size("num_experts", config[experts_key])
+    top_k = read_size(top_k_key, config[top_k_key])
     if top_k > experts:
         raise invalid(f"a token cannot have {top_k} of {experts} experts")
-    return MoeSpec(experts, top_k, read_mlp(config, size_key).intermediate_size)
+    expert = read_mlp(config, size_key)
+    return MoeSpec(experts, top_k, expert.intermediate_size, activation=expert.activation)
+
+
+def decoder_of(
+    config: HfConfig, layers: Iterable[LayerSpec], final_norm: RmsNormSpec
+) -> DecoderSpec:
+    spec = DecoderSpec(
+        layers=tuple(layers),
+        final_norm=final_norm,
+        hidden_size=read_size("hidden_size", config["hidden_size"]),
+        vocab_size=read_size("vocab_size", config["vocab_size"]),
+        max_context=read_max_context(config),
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+    )
+    if spec.num_layers != read_size("num_layers", config["num_hidden_layers"]):
+        raise invalid(f"layer_types lists {spec.num_layers} of {config['num_hidden_layers']}")
+    return spec
 
 
 def uniform_decoder(
     config: HfConfig, mixer: MixerSpec, mlp: MlpSpec, residual_scale: float = 1.0
 ) -> DecoderSpec:
     """A decoder whose layers are all alike."""
-    norm = _read_norm(config)
-    layer = LayerSpec(norm, mixer, norm, mlp, residual_scale)
-    theta = float(config["rope_parameters"]["rope_theta"])
-    return DecoderSpec(
-        layers=(layer,) * _size("num_layers", config["num_hidden_layers"]),
-        final_norm=norm,
-        rope=RopeSpec(mixer.head_dim, theta, _read_rope_scaling(config)),
-        hidden_size=_size("hidden_size", config["hidden_size"]),
-        vocab_size=_size("vocab_size", config["vocab_size"]),
-        max_context=_read_max_context(config),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
-        sliding_window=_read_window(config),
-    )
+    norm, count = read_norm(config), read_size("num_layers", config["num_hidden_layers"])
+    return decoder_of(config, [LayerSpec(norm, mixer, norm, mlp, residual_scale)] * count, norm)
+
+
+def with_windows(
+    full: DecoderSpec, config: HfConfig, layer_types: Sequence[str] | None
+) -> DecoderSpec:
+    """With the sliding window in the layers of that type, or without `layer_types` in all."""
+    if layer_types is None:
+        kind = "sliding_attention" if config["sliding_window"] else "full_attention"
+        layer_types = [kind] * full.num_layers
+
+    def windowed(layer: LayerSpec) -> LayerSpec:
+        window = read_size("sliding_window", config["sliding_window"])
+        return replace(layer, mixer=replace(layer.mixer, sliding_window=window))
+
+    pairs = zip(full.layers, layer_types, strict=True)
+    layers = (windowed(layer) if kind == "sliding_attention" else layer for layer, kind in pairs)
+    return replace(full, layers=tuple(layers))
+
+
+def within_foreign_windows(decoder: DecoderSpec, config: HfConfig) -> DecoderSpec:
+    """Limits the context to any window that the config has and its family does not.
+
+    transformers ignores such a window in a prompt, and obeys it in its cache.
+    """
+    known = {"full_attention", *(layer.mixer.layer_type for layer in decoder.layers)}
+    kinds = set(config.get("layer_types") or _WINDOW_KEYS) - known
+    if unknown := kinds - _WINDOW_KEYS.keys():
+        raise unsupported(f"layer_types with {', '.join(sorted(unknown))}")
+    windows = filter(None, (config.get(_WINDOW_KEYS[kind]) for kind in kinds))
+    return replace(decoder, max_context=min([decoder.max_context, *windows]))
 
 
 def with_experts(dense: DecoderSpec, config: HfConfig, moe: MoeSpec) -> DecoderSpec:
     """With `moe` for the MLP of every so many layers, but for those that are listed as dense."""
-    step = _size("decoder_sparse_step", config["decoder_sparse_step"])
+    step = read_size("decoder_sparse_step", config["decoder_sparse_step"])
     layers = (
         layer if (i + 1) % step or i in config["mlp_only_layers"] else replace(layer, mlp=moe)
         for i, layer in enumerate(dense.layers)
@@ -122,58 +176,3 @@ def read_vision_activation(config: HfConfig, key: str) -> str:
         supported = f"Supported: {', '.join(_VISION_ACTIVATIONS)}."
         raise unsupported(f"{key}={config[key]!r} in an image encoder", supported)
     return config[key]
-
-
-def unsupported(what: str, advice: str = "") -> StartError:
-    return StartError(f"podserve does not implement {what}. {advice}".strip())
-
-
-def invalid(cause: str) -> StartError:
-    return StartError(f"config.json is not valid: {cause}.")
-
-
-def _size(name: str, value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise invalid(f"it makes {name} {value!r}")
-    return value
-
-
-def _read_norm(config: HfConfig) -> RmsNormSpec:
-    return RmsNormSpec(config["rms_norm_eps"])
-
-
-def _read_head_dim(config: HfConfig) -> int:
-    usual = _size("hidden_size", config["hidden_size"]) // config["num_attention_heads"]
-    return _size("head_dim", config.get("head_dim") or usual)
-
-
-def _read_window(config: HfConfig) -> int | None:
-    """In any family, transformers' cache forgets what lies beyond a layer's window."""
-    kinds = set(config.get("layer_types") or _WINDOW_KEYS) - {"full_attention"}
-    if unknown := kinds - _WINDOW_KEYS.keys():
-        raise unsupported(f"layer_types with {', '.join(sorted(unknown))}")
-    windows = [config.get(_WINDOW_KEYS[kind]) for kind in kinds]
-    return min((window for window in windows if window), default=None)
-
-
-def _read_rope_scaling(config: HfConfig) -> RopeScaling | None:
-    rope, context = dict(config["rope_parameters"]), config["max_position_embeddings"]
-    kind = rope.get("rope_type", "default")
-    if kind not in _ROPE_TYPES:
-        raise unsupported(f"the RoPE type {kind!r:.80}", f"Supported: {', '.join(_ROPE_TYPES)}.")
-    if rope.get("partial_rotary_factor", 1.0) != 1.0 and kind != "proportional":
-        raise unsupported(f"partial_rotary_factor={rope['partial_rotary_factor']}")
-    if kind == "default":
-        return None
-    if original := config.get(_ORIGINAL_CONTEXT):
-        rope[_ORIGINAL_CONTEXT] = original
-    return RopeScaling(json.dumps(rope, sort_keys=True), context)
-
-
-def _read_max_context(config: HfConfig) -> int:
-    """As in vLLM, YaRN extends the context without a change of max_position_embeddings."""
-    rope, context = config["rope_parameters"], config["max_position_embeddings"]
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        original = config.get(_ORIGINAL_CONTEXT) or rope[_ORIGINAL_CONTEXT]
-        context = max(context, int(rope["factor"] * original))
-    return _size("max_context", context)

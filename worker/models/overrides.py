@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from .hf_config import HfConfig
+from .config_values import HfConfig
 
 _SUB_CONFIGS = ("text_config", "vision_config")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+# These have RoPE for each type of layer, and transformers merges their keys itself.
+_ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma4_text")
 
 
 def with_overrides(config: HfConfig, overrides: HfConfig) -> dict[str, Any]:
@@ -14,7 +16,8 @@ def with_overrides(config: HfConfig, overrides: HfConfig) -> dict[str, Any]:
     for key in _SUB_CONFIGS:
         if key in config and key in overrides:
             merged[key] = with_overrides(config[key], overrides[key])
-    if any(key in overrides for key in _ROPE_KEYS):
+    has_one_rope = config.get("model_type") not in _ROPE_BY_LAYER_TYPE
+    if has_one_rope and any(key in overrides for key in _ROPE_KEYS):
         merged = {key: value for key, value in merged.items() if key not in _ROPE_KEYS}
         merged["rope_parameters"] = _merge_rope(config, overrides)
     return merged

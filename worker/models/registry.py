@@ -5,7 +5,10 @@ from copy import deepcopy
 from dataclasses import replace
 
 from ...protos.errors import StartError
+from .config_values import HfConfig, unsupported
 from .families import (
+    gemma3,
+    gemma4,
     granite_moe,
     idefics3,
     llama,
@@ -15,10 +18,12 @@ from .families import (
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    text_only,
 )
 from .fp8_config import read_fp8_checkpoint
-from .hf_config import HfConfig, unsupported
+from .hf_config import within_foreign_windows
 from .spec import DecoderSpec, ModelSpec
 
 _TEXT_FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
@@ -31,12 +36,20 @@ _TEXT_FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "qwen3_moe": qwen3_moe.read_decoder,
     "granitemoe": granite_moe.read_decoder,
     "granitemoeshared": granite_moe.read_decoder,
+    "gemma3_text": gemma3.read_decoder,
+    "gemma4_text": gemma4.read_decoder,
+    "qwen3_5_text": qwen3_5.read_decoder,
+    "qwen3_5_moe_text": qwen3_5.read_decoder,
 }
 # Each is also given the decoder that its text_config describes.
 _VISION_FAMILIES: dict[str, Callable[[HfConfig, DecoderSpec], ModelSpec]] = {
     "llava": llava.read_model,
     "idefics3": idefics3.read_model,
     "smolvlm": idefics3.read_model,
+    "gemma3": text_only.read_model,
+    "gemma4": text_only.read_model,
+    "qwen3_5": text_only.read_model,
+    "qwen3_5_moe": text_only.read_model,
 }
 # Keys that transformers obeys in any family, each with the value that podserve implements.
 _FIXED_KEYS = {
@@ -69,12 +82,13 @@ def read_spec(raw: HfConfig) -> ModelSpec:
 def _read_decoder(config: HfConfig) -> DecoderSpec:
     if config["model_type"] not in _TEXT_FAMILIES:
         raise unsupported(f"a language model of the type {config['model_type']!r}")
-    return _TEXT_FAMILIES[config["model_type"]](config)
+    return within_foreign_windows(_TEXT_FAMILIES[config["model_type"]](config), config)
 
 
 def _check_fixed_keys(raw: HfConfig, fixed: HfConfig) -> None:
     for key, value in fixed.items():
-        if raw.get(key) not in (value, None, {}, []):
+        is_read = key == "per_layer_config" and raw.get("model_type") == "gemma4_text"
+        if not is_read and raw.get(key) not in (value, None, {}, []):
             raise unsupported(
                 f"{key}={raw[key]!r:.80} of config.json",
                 "To serve the model without it, set the key to null with --hf-overrides.",
@@ -84,7 +98,8 @@ def _check_fixed_keys(raw: HfConfig, fixed: HfConfig) -> None:
 def _check_architectures(raw: HfConfig) -> None:
     for architecture in raw.get("architectures") or ():
         # A base model generates text if its embedding is tied, or its checkpoint has a head.
-        is_base = architecture.lower() == f"{raw['model_type']}model".replace("_", "")
+        base = f"{raw['model_type']}model".replace("_", "")
+        is_base = architecture.lower().replace("_", "") == base
         if not is_base and not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise unsupported(f"the architecture {architecture}", "It does not generate text.")
 

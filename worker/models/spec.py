@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from .pooling.spec import PoolingSpec
 
@@ -17,7 +18,8 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class RopeSpec:
-    head_dim: int
+    # How many values at the start of a head are rotated.
+    rotary_dim: int
     theta: float
     scaling: RopeScaling | None = None
 
@@ -32,15 +34,18 @@ class RopeSpec:
 @dataclass(frozen=True)
 class RmsNormSpec:
     eps: float
+    # Whether it multiplies by 1 + its weight.
+    zero_centered: bool = False
 
 
 @dataclass(frozen=True)
-class FullAttentionSpec:
-    """Causal attention over the whole context, with grouped KV heads."""
+class AttentionSpec:
+    """Causal attention, with grouped KV heads."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    rope: RopeSpec
     qkv_bias: bool = False
     out_bias: bool = False
     # Applied to each head of the queries and keys, before RoPE.
@@ -49,14 +54,51 @@ class FullAttentionSpec:
     scale: float | None = None
     # Whether the KV cache is in FP8, with a scale for the layer's keys and one for its values.
     fp8_cache: bool = False
+    # How many tokens a query sees, its own included. None for the whole context.
+    sliding_window: int | None = None
+    # A sink is a score of each head that takes a share of the softmax, and has no value.
+    has_sinks: bool = False
+    # Whether the queries' projection also gives a sigmoid gate for each head's output.
+    has_output_gate: bool = False
+    # Applied to each head of the values, with no weight.
+    v_norm: RmsNormSpec | None = None
+    # Whether the keys' projection also gives the values.
+    k_eq_v: bool = False
+
+    @property
+    def layer_type(self) -> str:
+        return "sliding_attention" if self.sliding_window else "full_attention"
+
+
+@dataclass(frozen=True)
+class GatedDeltaNetSpec:
+    """A short convolution, then a recurrence with a [k_head_dim, v_head_dim] state for each head.
+
+    Value heads share key heads as attention's heads share KV heads, and are sharded alike.
+    """
+
+    num_heads: int
+    num_kv_heads: int
+    k_head_dim: int
+    v_head_dim: int
+    conv_kernel_size: int
+    output_norm: RmsNormSpec
+
+    @property
+    def layer_type(self) -> str:
+        return "linear_attention"
+
+
+type Activation = Literal["silu", "gelu_pytorch_tanh"]
 
 
 @dataclass(frozen=True)
 class DenseMlpSpec:
-    """down(silu(gate(x)) * up(x))"""
+    """down(activation(gate(x)) * up(x))"""
 
     intermediate_size: int
     bias: bool = False
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True)
@@ -71,10 +113,14 @@ class MoeSpec:
     # Every token goes through it too, weighted by a sigmoid if it has a gate.
     shared_expert: DenseMlpSpec | None = None
     has_shared_expert_gate: bool = False
+    activation: Activation = "silu"
+    # As in Gemma 4: the router, the experts and the shared expert each have a norm of their own,
+    # as do the outputs of the last two, and each expert has a scale.
+    branch_norm: RmsNormSpec | None = None
 
 
 # The part of a layer that mixes tokens, and the part that transforms each token by itself.
-type MixerSpec = FullAttentionSpec
+type MixerSpec = AttentionSpec | GatedDeltaNetSpec
 type MlpSpec = DenseMlpSpec | MoeSpec
 
 
@@ -88,6 +134,10 @@ class LayerSpec:
     mlp: MlpSpec
     # What the outputs of both parts are multiplied by.
     residual_scale: float = 1.0
+    # Applied to the outputs of both parts.
+    output_norm: RmsNormSpec | None = None
+    # Whether a weight of one value multiplies the layer's result.
+    has_layer_scalar: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,17 +158,14 @@ class DecoderSpec:
 
     layers: tuple[LayerSpec, ...]
     final_norm: RmsNormSpec
-    # A step has one table of rotary angles, for all layers.
-    rope: RopeSpec
     hidden_size: int
     vocab_size: int
     max_context: int
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
-    # Windowed attention is not implemented. Within the window it equals full attention, so the
-    # context may be this long and no longer.
-    sliding_window: int | None = None
+    # A tanh keeps logits within this of 0.
+    logit_softcap: float | None = None
     # What the checkpoint's names of the decoder's tensors, and of the output head, may start with.
     prefixes: tuple[str, ...] = ("model.",)
     head_prefixes: tuple[str, ...] = ("",)
@@ -133,8 +180,24 @@ class DecoderSpec:
         """Its distinct mixtures of experts."""
         return list(dict.fromkeys(x.mlp for x in self.layers if isinstance(x.mlp, MoeSpec)))
 
+    @property
+    def ropes(self) -> list[RopeSpec]:
+        """Its distinct rotary embeddings."""
+        mixers = (x.mixer for x in self.layers if isinstance(x.mixer, AttentionSpec))
+        return list(dict.fromkeys(mixer.rope for mixer in mixers))
+
+    @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, the longest context that has the short factors."""
+        return min(filter(None, (rope.short_context for rope in self.ropes)), default=None)
+
     def with_fp8_cache(self, is_fp8: bool) -> "DecoderSpec":
-        layers = (replace(x, mixer=replace(x.mixer, fp8_cache=is_fp8)) for x in self.layers)
+        layers = (
+            replace(x, mixer=replace(x.mixer, fp8_cache=is_fp8))
+            if isinstance(x.mixer, AttentionSpec)
+            else x
+            for x in self.layers
+        )
         return replace(self, layers=tuple(layers))
 
     @property
@@ -186,3 +249,5 @@ class ModelSpec:
     vision: VisionSpec | None = None
     # None for a model that generates text.
     pooling: PoolingSpec | None = None
+    # Whether the checkpoint has encoders of images or audio that are not implemented.
+    has_unsupported_encoders: bool = False

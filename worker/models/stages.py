@@ -1,9 +1,10 @@
 """Which layers and weights each pipeline stage holds. Nothing here needs torch."""
 
+from .declarations.decoder import embedding_weights, head_weights, layer_weights
+from .declarations.weight import Weights
 from .pooling.weights import pooler_weights
 from .spec import ModelSpec
 from .vision.weights import encoder_weights
-from .weights import Weights, embedding_weights, head_weights, layer_weights
 
 
 def stage_layers(num_layers: int, num_stages: int, stage: int) -> range:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...protos.shapes_pb2 import Shapes
 from ...protos.worker_pb2 import Step
-from ..config import WorkerConfig
-from ..models.layers.rotary import rotary_table
 from .input_batch import InputBatch
 
 
@@ -54,23 +53,11 @@ class ScheduledSequences:
         return range(self.num_decoding, len(self.slots))
 
 
-class InputBuffers:
-    """The inputs of the embedding and of the layers."""
+class EmbedBuffers:
+    def __init__(self, shapes: Shapes, buffers: HostBuffers) -> None:
+        self.packed = buffers.allocate(3 * shapes.token_buckets[-1], np.int32)
 
-    def __init__(self, config: WorkerConfig, buffers: HostBuffers) -> None:
-        shapes, rope = config.shapes, config.spec.decoder.rope
-        tokens, seqs = shapes.token_buckets[-1], shapes.max_num_seqs
-        self._page_size = shapes.page_size
-        self._rotary_table = rotary_table(rope, shapes.max_model_len).numpy()
-        self.packed = buffers.allocate(3 * tokens, np.int32)
-        self.rotary = buffers.allocate((tokens, rope.head_dim), np.float32)
-        self.slot_mapping = buffers.allocate(tokens, np.int32)
-        self.kv_lens = buffers.allocate(seqs, np.int32)
-        self.page_indices = buffers.allocate((seqs, shapes.pages_per_slot), np.int32)
-        self.cu_q_lens = buffers.allocate(seqs + 1, np.int32)
-        self.num_seqs = buffers.allocate(1, np.int32)
-
-    def prepare_embed(self, step: Step, seqs: ScheduledSequences, batch: InputBatch) -> np.ndarray:
+    def prepare(self, step: Step, seqs: ScheduledSequences, batch: InputBatch) -> np.ndarray:
         """[3, tokens]: the rows that the `embed` graph describes."""
         packed = self.packed[: 3 * step.token_bucket].reshape(3, -1)
         ids, sources, image_rows = packed
@@ -87,25 +74,6 @@ class InputBuffers:
             rows = np.arange(span.cache_row, span.cache_row + span.length)
             image_rows[span.batch_offset : span.batch_offset + span.length] = rows
         return packed
-
-    def prepare_layers(
-        self, bucket: int, seqs: ScheduledSequences, batch: InputBatch
-    ) -> tuple[np.ndarray, ...]:
-        """The rotary angles, then the fields of AttentionMetadata."""
-        count = len(seqs.slots)
-        owners = np.repeat(seqs.slots, seqs.lengths)
-        tokens = len(owners)
-        positions = np.arange(tokens) + np.repeat(seqs.positions - seqs.offsets, seqs.lengths)
-        page_numbers, within = np.divmod(positions, self._page_size)
-
-        rotary, slot_mapping = self.rotary[:bucket], self.slot_mapping[:bucket]
-        pad(rotary, self._rotary_table[positions])
-        pad(slot_mapping, batch.pages[owners, page_numbers] * self._page_size + within)
-        pad(self.kv_lens, seqs.ends)
-        pad(self.page_indices, batch.pages[seqs.slots])
-        pad(self.cu_q_lens, seqs.offsets, tokens)
-        self.num_seqs[0] = count
-        return rotary, slot_mapping, self.kv_lens, self.page_indices, self.cu_q_lens, self.num_seqs
 
 
 def pad(buffer: np.ndarray, values: np.ndarray, filler: float = 0) -> np.ndarray:

@@ -12,8 +12,8 @@ from ..backend.registry import backend_for
 from ..backend.tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 from ..config import WorkerConfig
 from ..models import decoder
+from ..models.declarations.decoder import embedding_weights, head_weights
 from ..models.stages import stage_weights
-from ..models.weights import embedding_weights, head_weights
 from ..sampling import logits_processors, ops
 from ..sampling.logprobs import compute_logprobs
 from ..weights.loader import reshard_graph, resharded_specs

@@ -18,7 +18,6 @@ _COLUMNS = np.dtype(
         ("computed", np.int32),
         ("admitted", np.int32),
         ("prompt_length", np.int32),
-        ("num_pages", np.int32),
         # 0 for greedy.
         ("inverse_temperature", np.float32),
         ("min_p_threshold", np.float32),
@@ -49,7 +48,11 @@ class InputBatch:
         # One more than the real ones: the slot of padded rows, which asks for nothing.
         self.padding = count
         self.columns = np.zeros(count + 1, _COLUMNS)
-        self.pages = np.zeros((count, shapes.pages_per_slot), np.int32)
+        # For each cache group: [tables, slots, entries].
+        self.block_tables = [
+            np.zeros((g.num_tables, count, -(-shapes.max_model_len // g.page_size)), np.int32)
+            for g in shapes.cache_groups
+        ]
         self.tokens = [np.zeros(0, np.int32)] * count
         # For the grammar, the logit biases and the stop tokens. A request's slots share one.
         self.sampling = [Sampling()] * count
@@ -66,10 +69,10 @@ class InputBatch:
             self.columns["taken"][slot] = False
         for admission in step.admissions:
             self._admit(admission)
-        num_pages = self.columns["num_pages"]
-        for slot, page in zip(step.grown_slots, step.new_pages, strict=True):
-            self.pages[slot, num_pages[slot]] = page
-            num_pages[slot] += 1
+        for edits in step.edits:
+            tables = self.block_tables[edits.group]
+            pages = np.reshape(edits.pages[:], (-1, len(tables)))
+            tables[:, edits.slots[:], edits.indices[:]] = pages.T
 
     def advance(self, slots: np.ndarray, computed: np.ndarray) -> None:
         self.columns["computed"][slots] = computed
@@ -79,15 +82,15 @@ class InputBatch:
         self.tokens[slot] = np.array(admission.tokens, np.int32)
         source = admission.shared_from if admission.HasField("shared_from") else slot
         self.sampling[slot] = sampling if source == slot else self.sampling[source]
-        self.pages[slot] = 0
-        self.pages[slot, : len(admission.pages)] = admission.pages
+        for tables in self.block_tables:
+            tables[:, slot] = 0
+        self.block_tables[0][0, slot, : len(admission.pages)] = admission.pages
 
         row = self.columns[slot]
         row["taken"] = True
         row["computed"] = admission.computed
         row["admitted"] = len(admission.tokens)
         row["prompt_length"] = admission.prompt_length
-        row["num_pages"] = len(admission.pages)
 
         is_random = sampling.temperature >= _MIN_TEMPERATURE
         row["inverse_temperature"] = 1 / sampling.temperature if is_random else 0

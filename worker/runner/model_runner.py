@@ -9,9 +9,10 @@ import numpy as np
 from ...protos.worker_pb2 import Step, StepResult
 from ..backend.device import Device
 from ..config import WorkerConfig
-from .buffers import HostBuffers, InputBuffers, ScheduledSequences
+from .buffers import EmbedBuffers, HostBuffers, ScheduledSequences
 from .image_encoder import TileBuffers
 from .input_batch import InputBatch
+from .layer_buffers import LayerBuffers
 from .pixels import PixelStore
 from .pooler import PoolerBuffers
 from .programs import Programs, ReportProgress
@@ -26,7 +27,8 @@ class ModelRunner:
         self.programs = Programs(config, device)
         self.input_batch = InputBatch(config.shapes)
         self.host_buffers = buffers = HostBuffers()
-        self.input_buffers = InputBuffers(config, buffers)
+        self.embed_buffers = EmbedBuffers(config.shapes, buffers)
+        self.layer_buffers = LayerBuffers(config, self.programs.graphs.layers, buffers)
         vision = config.spec.vision if config.is_first_stage else None
         self.tile_buffers = vision and TileBuffers(vision, config.shapes.tile_buckets[-1], buffers)
         # The last stage has one of these two, and the other stages neither.
@@ -85,8 +87,8 @@ class ModelRunner:
             hidden = self._embed(step, seqs)
         else:
             hidden = self.programs.device.upload(incoming)
-        inputs = self.input_buffers.prepare_layers(step.token_bucket, seqs, self.input_batch)
-        pending.hidden = hidden = self.programs.run_layers(step.token_bucket, hidden, *inputs)
+        inputs = self.layer_buffers.prepare(step.token_bucket, seqs, self.input_batch)
+        pending.hidden = hidden = self.programs.run_layers(step.token_bucket, hidden, inputs)
         self.input_batch.advance(seqs.slots, seqs.ends)
         if self.sampler:
             self.sampler.sample(step, seqs, hidden, pending)
@@ -98,5 +100,5 @@ class ModelRunner:
             pending.num_rows = len(finished)
 
     def _embed(self, step: Step, seqs: ScheduledSequences) -> jax.Array:
-        packed = self.input_buffers.prepare_embed(step, seqs, self.input_batch)
+        packed = self.embed_buffers.prepare(step, seqs, self.input_batch)
         return self.programs.run("embed", step.token_bucket, packed)[0]

@@ -15,6 +15,7 @@ from ...protos.errors import MultiHostStartError, StartError
 from ..backend.device import Device, Program
 from ..backend.distributed import wait_for_hosts
 from ..backend.errors import xla_status
+from ..backend.step_layer import InputKey
 from ..backend.tensors import Graph
 from ..config import WorkerConfig
 from ..weights.loader import load_weights
@@ -88,12 +89,15 @@ class Programs:
         self.runs[compiled.graph.kind] += 1
         return self._run_pass(compiled, 0, self._upload(inputs))
 
-    def run_layers(self, tokens: int, hidden: jax.Array, *inputs: np.ndarray) -> jax.Array:
+    def run_layers(
+        self, tokens: int, hidden: jax.Array, inputs: dict[InputKey, np.ndarray]
+    ) -> jax.Array:
         """Queues all of the stage's layers, which count as one run of `model`."""
         self.runs["model"] += 1
-        uploaded = self._upload(inputs)
-        for name, index in self.graphs.layers.order(tokens):
-            (hidden,) = self._run_pass(self._find(name, tokens), index, [hidden, *uploaded])
+        upload = {key: self.device.upload(array) for key, array in inputs.items()}.__getitem__
+        for name, number, keys in self.graphs.layers.order(tokens):
+            arguments = [hidden, *map(upload, keys)]
+            (hidden,) = self._run_pass(self._find(name, tokens), number, arguments)
         return hidden
 
     @contextmanager

@@ -5,7 +5,7 @@ from math import gcd
 
 import numpy as np
 
-from ..models.weights import Axes, Weight
+from ..models.declarations.weight import Axes, Weight
 from .sharding import ZEROS, stored_heads
 
 FP8 = "float8_e4m3fn"
@@ -47,7 +47,7 @@ class WeightFormat:
         axes = tuple(name if self._is_cut(name) else None for name in weight.axes)
         quantization = "fp8" if weight.fp8_block else weight.is_matrix and self.quantization
         if not quantization:
-            dtype = "float32" if weight.is_kv_scale else self.dtype
+            dtype = "float32" if weight.is_float32 else self.dtype
             return self._tensor(weight, shape, dtype, axes), None
         fp8 = FP8_BITS if weight.is_stacked and self.device == "cpu" else FP8
         blocks = shape[-1] // self.block_width(weight)
@@ -72,7 +72,7 @@ class WeightFormat:
             return inputs
         if name == "heads":
             assert weight.mixer is not None
-            return gcd(block, weight.mixer.head_dim)
+            return gcd(block, weight.shape[-1] // weight.mixer.num_heads)
         return gcd(block, inputs // self.shards if self._is_cut(name) else inputs)
 
     def sources(self, weight: Weight, axis: int) -> np.ndarray:
@@ -88,9 +88,10 @@ class WeightFormat:
         if name not in ("heads", "kv_heads"):
             return np.arange(size)
         assert weight.mixer is not None
-        stored, head_dim = stored_heads(weight.mixer, self.shards), weight.mixer.head_dim
+        stored = stored_heads(weight.mixer, self.shards)
+        width = size // (weight.mixer.num_heads if name == "heads" else weight.mixer.num_kv_heads)
         heads = np.array(stored.queries if name == "heads" else stored.kv)[:, None]
-        return np.where(heads == ZEROS, ZEROS, heads * head_dim + np.arange(head_dim)).ravel()
+        return np.where(heads == ZEROS, ZEROS, heads * width + np.arange(width)).ravel()
 
     def _is_cut(self, axis: str | None) -> bool:
         return axis not in (None, "expert_mlp" if self.expert_parallel else "experts")

@@ -14,8 +14,8 @@ import torch
 from ..backend.device import Device
 from ..backend.tensors import Graph, Tensors, TensorSpec, to_numpy, weight_specs
 from ..config import WorkerConfig
+from ..models.declarations.weight import Weight
 from ..models.stages import stage_weights
-from ..models.weights import Weight
 from .checkpoint import Checkpoint
 from .formats import WeightFormat
 from .reader import WeightReader

@@ -9,8 +9,8 @@ import torch
 
 from ...protos.errors import StartError
 from ..backend.tensors import torch_dtype
+from ..models.declarations.weight import Weight
 from ..models.spec import Fp8Checkpoint
-from ..models.weights import Weight
 from .checkpoint import Checkpoint
 from .formats import FP8, WeightFormat
 from .quantization import quantize

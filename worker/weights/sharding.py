@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
+from ..models.declarations.weight import Axes
 from ..models.spec import MixerSpec
-from ..models.weights import Axes
 
 Index = tuple[slice, ...]
 # In place of a head's number: a head of zeros, which adds nothing to a layer's output.

@@ -3,10 +3,11 @@
 from functools import lru_cache
 from math import prod
 
+from ..backend.cache_layout import state_shapes
 from ..backend.kv_layout import kv_layout
-from ..models.spec import DecoderSpec, ModelSpec
+from ..models.declarations.weight import Weight
+from ..models.spec import GatedDeltaNetSpec, MixerSpec, ModelSpec
 from ..models.stages import stage_weights
-from ..models.weights import Weight
 from .formats import ITEM_BYTES, WeightFormat
 from .sharding import shard_shape
 
@@ -26,9 +27,9 @@ def stored_bytes(weight: Weight, weight_format: WeightFormat) -> int:
     )
 
 
-def kv_bytes_per_token(
-    decoder: DecoderSpec, device: str, dtype: str, shards: int, layers: range
-) -> int:
-    """On one chip of the pipeline stage that holds `layers`."""
-    layouts = (kv_layout(decoder.layers[index].mixer, device, dtype, shards) for index in layers)
-    return sum(2 * kv.kv_heads // shards * kv.head_dim * ITEM_BYTES[kv.dtype] for kv in layouts)
+def page_bytes(mixer: MixerSpec, device: str, dtype: str, shards: int, page_size: int) -> int:
+    """Of one layer on one chip: the KV of `page_size` tokens, or one recurrent state."""
+    if isinstance(mixer, GatedDeltaNetSpec):
+        return sum(map(prod, state_shapes(mixer, shards))) // shards * ITEM_BYTES["float32"]
+    kv = kv_layout(mixer, device, dtype, shards)
+    return page_size * 2 * kv.kv_heads // shards * kv.head_dim * ITEM_BYTES[kv.dtype]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ...protos.errors import StartError
+from ..models.declarations.weight import Weight
 from ..models.spec import Fp8Checkpoint
-from ..models.weights import Weight
 from .checkpoint import Checkpoint
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -17,7 +17,7 @@ class CheckpointTensor:
     name: str
     # Its place along the first axis, if the tensor and its scales hold all experts.
     index: int | None
-    # Above 0 for the second half of a tensor that holds two weights.
+    # Above 0 for the later parts of a tensor that holds several weights.
     first_row: int
     # None unless it is stored in FP8.
     scales: str | None
@@ -54,8 +54,8 @@ def find_tensor(
     # Sizes of 1 are written in several ways.
     if _squeezed(checkpoint.shape(scales)) != _squeezed((*experts, *grid)):
         _check_shape(checkpoint, scales, (*experts, *grid))
-    if fp8.block[0] and rows != weight.shape[-2] and weight.shape[-2] % block[0]:
-        raise StartError(f"A block of {scales} spans the gate and up halves of {name}.")
+    if fp8.block[0] and first_row % block[0]:
+        raise StartError(f"A block of {scales} spans two of the matrices that {name} holds.")
     return CheckpointTensor(name, index, first_row, scales, block)
 
 
@@ -63,9 +63,10 @@ def _locate(
     checkpoint: Checkpoint, weight: Weight, expert: int | None
 ) -> tuple[str, tuple[int, ...], int | None, int]:
     """The tensor's name and shape, and the index and the row at which the weight starts in it."""
-    if name := checkpoint.find(weight.fused_sources):
-        *experts, rows, columns = weight.shape
-        return name, (*experts, 2 * rows, columns), expert, weight.fused_part * rows
+    if (name := checkpoint.find(weight.fused_sources)) or not weight.sources:
+        shape = list(weight.shape)
+        shape[weight.is_stacked] = weight.fused_rows
+        return name or weight.fused_sources[0], tuple(shape), expert, weight.fused_start
     # The first expert's name tells how the checkpoint names the others, even one that it lacks.
     present = (each for each in weight.sources if checkpoint.find([each.format(expert=0)]))
     source = next(present, weight.sources[0])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
+from ....protos.cache_groups import kv_tokens
 from ...config.engine import EngineConfig
 from ...scheduler_service.replica_info import READY
 
@@ -68,11 +69,10 @@ class StartupDisplay:
 
     def print_summary(self, engine_config: EngineConfig) -> None:
         shapes = engine_config.shapes
-        kv_tokens = (shapes.num_pages - 1) * shapes.page_size
         self.print(
             f"{engine_config.settings.shown_model} on {engine_config.parallel_config}: "
             f"a context of {shapes.max_model_len:,} tokens, a batch of up to "
-            f"{shapes.max_num_seqs}, and KV for {kv_tokens:,} tokens."
+            f"{shapes.max_num_seqs}, and KV for {kv_tokens(shapes):,} tokens."
         )
         for notice in (*engine_config.notices, *engine_config.parallel_config.notices):
             self.print(f"Note: {notice}")

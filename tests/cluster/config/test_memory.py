@@ -28,6 +28,10 @@ def device_bytes(specs, shards):
         ("llama-8b", "v5e-1", {"quantization": "int8"}),
         ("llama-70b", "v6e-16", {}),
         ("llama-70b", "tpu7x-8", {}),
+        ("gemma-3-27b", "v6e-8", {"pipeline_parallel_size": 2}),
+        ("gemma-4-26b", "v6e-8", {"kv_cache_dtype": "fp8"}),
+        ("gemma-4-31b", "v6e-8", {"max_model_len": 1024}),
+        ("qwen3.5-35b", "v6e-8", {}),
     ],
 )
 def test_every_tensor_of_every_stage_is_counted(model, tpu, settings):
@@ -39,7 +43,7 @@ def test_every_tensor_of_every_stage_is_counted(model, tpu, settings):
         state = graphs.state()
         caches = [state.pop(name) for name in list(state) if state[name].indexed_by == "page"]
         weights = device_bytes(graphs.weights().values(), parallel_config.shards)
-        assert memory.page * shapes.num_pages == device_bytes(caches, parallel_config.shards)
+        assert sum(memory.pools(shapes).values()) == device_bytes(caches, parallel_config.shards)
         assert memory.weights == weights
         # A few hundred bytes hold each slot's last sample.
         tables = device_bytes(state.values(), parallel_config.shards)

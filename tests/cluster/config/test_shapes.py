@@ -1,7 +1,5 @@
 """The table of shapes, and the size of the KV pool."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import settings as examples
@@ -86,7 +84,7 @@ def test_every_table_holds_what_it_promises(tpu, budget, seqs, context, gap, sha
     if tpu:
         (memory,) = sized.memories(shapes)
         assert fits_schedule(shapes)
-        assert memory.total(shapes.num_pages) <= sized.budget() < memory.total(shapes.num_pages + 1)
+        assert 0 <= sized.budget() - memory.total(shapes) < memory.pages[0]
 
 
 def test_a_cpu_pool_is_modest_and_no_more_than_full_slots_need():
@@ -119,15 +117,6 @@ def test_the_model_s_context_is_lowered_with_a_notice_and_the_user_s_is_not():
     assert sizer().choose()[1] == []
 
 
-def test_a_sliding_window_limits_the_context():
-    windowed = replace(SMOLLM, sliding_window=512)
-    shapes, notices = sizer(windowed).choose()
-    assert shapes.max_model_len == 512
-    assert "sliding window" in notices[0]
-    with pytest.raises(StartError, match=r"sliding window.*Use 512 or less"):
-        shapes_of(windowed, max_model_len=513)
-
-
 def test_padded_heads_are_counted_in_a_tpu_s_pool():
     sized = sizer(tpu="v5e-1", max_model_len=100)
     shapes, _ = sized.choose()
@@ -148,7 +137,7 @@ def test_a_tpu_s_pages_suit_the_kernel(context, seqs, page_size):
 def test_more_chips_than_kv_heads_replicate_them():
     assert shapes_of(tensor_parallel_size=3).num_pages == shapes_of().num_pages
     pages = [sizer(LLAMA_8B, tpu=tpu) for tpu in ("v6e-4", "v6e-8", "v6e-16")]
-    four, eight, sixteen = (each.memories(each.shapes(4096))[0].page for each in pages)
+    four, eight, sixteen = (each.memories(each.shapes(4096))[0].pages[0] for each in pages)
     assert four == 2 * eight == 2 * sixteen
 
 

@@ -18,9 +18,9 @@ from podserve.worker.backend.kv_layout import kv_layout
 from podserve.worker.backend.tpu import kernel_limits
 from podserve.worker.backend.tpu.attention import block_sizes, paged_attention
 from podserve.worker.backend.tpu.backend import TpuBackend
-from podserve.worker.models.spec import FullAttentionSpec
+from podserve.worker.models.spec import AttentionSpec
 from podserve.worker.weights.formats import FP8
-from podserve.worker.weights.sizing import kv_bytes_per_token
+from podserve.worker.weights.sizing import page_bytes
 from tests.support.deployments import production_decoder
 from tests.support.tpu_interpreter import abstract_tpu, interpret_tpu
 
@@ -35,7 +35,7 @@ attend = jax.jit(paged_attention, donate_argnames="cache")
 
 
 def cache_shape(shapes, layout):
-    return TpuBackend(SimpleNamespace(shapes=shapes)).cache_shape(layout)
+    return (shapes.num_pages, *TpuBackend(SimpleNamespace(shapes=shapes)).page_shape(layout))
 
 
 class Sequences:
@@ -54,7 +54,7 @@ class Sequences:
         self.dtype, self.page_size, self.tokens = dtype, page_size, tokens
         self.pages = 1 + random.permutation(MAX_SEQS * context // page_size).reshape(MAX_SEQS, -1)
         self.lengths = np.zeros(MAX_SEQS, int)
-        mixer = FullAttentionSpec(heads, kv_heads, head_dim, fp8_cache=fp8)
+        mixer = AttentionSpec(heads, kv_heads, head_dim, None, fp8_cache=fp8)
         layout = kv_layout(mixer, "tpu", dtype, shards=1)
         shapes = Shapes(num_pages=1 + self.pages.size, page_size=page_size)
         self.cache = np.full(cache_shape(shapes, layout), np.nan, layout.dtype)
@@ -180,14 +180,14 @@ def test_each_device_gets_the_kernel_s_shape_in_the_bytes_that_were_sized(model,
     shape[2] /= shards
     heads = max(1, mixer.num_kv_heads // shards)
     assert tuple(shape) == wrapper.get_kv_cache_shape(5, 16, heads, mixer.head_dim, dtype)
-    sized = kv_bytes_per_token(decoder, "tpu", dtype, shards, range(1))
+    sized = page_bytes(mixer, "tpu", dtype, shards, 1)
     assert prod(shape[2:]) * jnp.dtype(dtype).itemsize == sized
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 192, 256, 512])
 @pytest.mark.parametrize(("kv_heads", "shards"), [(1, 1), (3, 1), (8, 2), (4, 8), (6, 2)])
 def test_an_fp8_cache_has_the_kernel_s_shape(kv_heads, shards, head_dim):
-    mixer = FullAttentionSpec(24, kv_heads, head_dim, fp8_cache=True)
+    mixer = AttentionSpec(24, kv_heads, head_dim, None, fp8_cache=True)
     layout = kv_layout(mixer, "tpu", "bfloat16", shards)
     shape = list(cache_shape(Shapes(num_pages=5, page_size=16), layout))
     shape[2] /= shards

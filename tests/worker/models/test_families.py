@@ -5,6 +5,10 @@ import pytest
 from podserve.protos.errors import StartError
 from podserve.worker.models.registry import read_spec
 
+TYPES = ["full_attention", "sliding_attention"]
+QWEN_WINDOW = {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}
+GEMMA4 = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+
 
 @pytest.mark.parametrize(
     ("config", "named"),
@@ -26,6 +30,13 @@ from podserve.worker.models.registry import read_spec
         ({"model_type": "llama", "configuration_files": ["config.4.0.0.json"]}, "configuration_f"),
         ({"model_type": "qwen2", "num_hidden_layers": 1, "layer_types": ["conv"]}, "layer_types"),
         ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma4"}, "hidden_size_per_layer_input=256"),
+        (GEMMA4 | {"num_kv_shared_layers": 6}, "num_kv_shared_layers=6"),
+        (GEMMA4 | {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config with rms"),
+        (GEMMA4 | {"rope_parameters": {"rope_type": "default"}}, "rope_parameters"),
+        ({"model_type": "qwen3_5_text", "linear_num_value_heads": 24}, "24 heads cannot share 16"),
     ],
 )
 def test_a_refusal_names_the_feature(config, named):
@@ -34,19 +45,26 @@ def test_a_refusal_names_the_feature(config, named):
 
 
 @pytest.mark.parametrize(
-    ("config", "window"),
+    ("config", "windows"),
     [
-        ({"model_type": "mistral", "sliding_window": 4096}, 4096),
-        ({"model_type": "mistral", "sliding_window": None}, None),
-        ({"model_type": "mixtral", "sliding_window": 64}, 64),
-        ({"model_type": "qwen3_moe", "sliding_window": 64, "use_sliding_window": True}, 64),
-        ({"model_type": "qwen2_moe", "sliding_window": 64, "use_sliding_window": False}, None),
-        ({"model_type": "llama", "sliding_window": 64}, 64),
-        ({"model_type": "llama", "attention_chunk_size": 32}, 32),
-        ({"model_type": "llama", "is_causal": True}, None),
-        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": False}, None),
-        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, 64),
+        ({"model_type": "mistral", "sliding_window": 4096}, [4096, 4096]),
+        ({"model_type": "mistral", "sliding_window": None}, [None, None]),
+        ({"model_type": "mistral", "layer_types": TYPES, "sliding_window": 64}, [None, 64]),
+        ({"model_type": "mixtral", "layer_types": TYPES, "sliding_window": 64}, [64, 64]),
+        ({"model_type": "qwen3_moe"} | QWEN_WINDOW, [64, 64]),
+        ({"model_type": "qwen2_moe"} | QWEN_WINDOW, [64, None]),
+        ({"model_type": "qwen2"} | QWEN_WINDOW, [None, 64]),
+        ({"model_type": "qwen3"} | QWEN_WINDOW, [None, 64]),
+        ({"model_type": "qwen2"} | QWEN_WINDOW | {"use_sliding_window": False}, [None, None]),
+        ({"model_type": "qwen2_moe"} | QWEN_WINDOW | {"use_sliding_window": False}, [None, None]),
     ],
 )
-def test_a_window_counts_only_where_the_model_uses_it(config, window):
-    assert read_spec(config).decoder.sliding_window == window
+def test_a_window_is_in_the_layers_that_transformers_masks(config, windows):
+    decoder = read_spec(config | {"num_hidden_layers": 2, "max_position_embeddings": 9000}).decoder
+    assert [layer.mixer.sliding_window for layer in decoder.layers] == windows
+    assert decoder.max_context == 9000
+
+
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+def test_a_window_that_the_family_lacks_limits_the_context(key):
+    assert read_spec({"model_type": "llama", key: 64}).decoder.max_context == 64

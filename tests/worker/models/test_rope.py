@@ -86,7 +86,7 @@ def test_an_override_of_rope_counts_however_it_and_the_file_are_spelled(file, ov
         {"model_type": "llava", "text_config": text}, {"text_config": overrides}
     )
     for config in (with_overrides(text, overrides), nested | {"image_token_index": 1}):
-        rope = read_spec(config).decoder.rope
+        (rope,) = read_spec(config).decoder.ropes
         kind = rope.scaling and json.loads(rope.scaling.parameters)["rope_type"]
         assert (rope.theta, kind) == expected
 

@@ -39,9 +39,9 @@ def test_a_runner_keeps_no_buffer_and_no_state_that_it_has_not_declared(model):
     # The input batch holds live requests, and the table is a constant.
     assert {path for path, _ in arrays_in(runner, "runner", declared)} == {
         "runner.input_batch.columns",
-        "runner.input_batch.pages",
+        "runner.input_batch.block_tables",
         "runner.input_batch.tokens",
-        "runner.input_buffers._rotary_table",
+        "runner.layer_buffers._rotary_tables",
     }
 
 

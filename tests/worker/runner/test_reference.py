@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.engine import Engine, Job, random_ids
-from tests.support.models import greedy, logprobs, tiny_model
+from tests.support.models import GEMMA4_EXPERTS, greedy, logprobs, tiny_model
 
 pytestmark = pytest.mark.reference
 
@@ -20,16 +20,26 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 3}
 MODELS = {
     "llama": lambda: tiny_model(),
     "llama3": lambda: tiny_model(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True),
-    "mistral": lambda: tiny_model("mistral", max_shard_size="100KB", num_key_value_heads=1),
-    "qwen2": lambda: tiny_model("qwen2", tie_word_embeddings=True, num_hidden_layers=4),
+    "mistral": lambda: tiny_model(
+        "mistral", max_shard_size="100KB", num_key_value_heads=1, sliding_window=7
+    ),
+    "qwen2": lambda: tiny_model(
+        "qwen2", tie_word_embeddings=True, num_hidden_layers=4, **QWEN_WINDOW
+    ),
     "qwen3": lambda: tiny_model("qwen3"),
     "mixtral": lambda: tiny_model("mixtral"),
     "qwen2_moe": lambda: tiny_model("qwen2_moe"),
     "qwen3_moe": lambda: tiny_model("qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1]),
     "granitemoeshared": lambda: tiny_model("granitemoeshared", tie_word_embeddings=True),
+    "gemma3": lambda: tiny_model("gemma3_text"),
+    "gemma4": lambda: tiny_model("gemma4_text"),
+    "gemma4_moe": lambda: tiny_model("gemma4_text", **GEMMA4_EXPERTS),
+    "qwen3_5": lambda: tiny_model("qwen3_5_text"),
+    "qwen3_5_moe": lambda: tiny_model("qwen3_5_moe_text"),
     # Heads of 64, and an MLP of an odd width.
     "wide": lambda: tiny_model(
         "qwen2", hidden_size=256, intermediate_size=301, tie_word_embeddings=True

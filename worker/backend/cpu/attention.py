@@ -10,7 +10,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ....protos.shapes_pb2 import Shapes
 from ..kv_layout import KvLayout
 from .indexing import ceil_div, find_owners, take
 from .storage import from_stored, to_stored
@@ -34,12 +33,21 @@ class _Sequences(NamedTuple):
     page_indices: Array
 
 
-def cache_shape(shapes: Shapes, kv: KvLayout) -> tuple[int, ...]:
-    """One layer's cache: [pages, K or V, kv_heads * page_size, head_dim].
+class _Softmax(NamedTuple):
+    """What limits a row's keys, and the score and the sum of weights that it starts with."""
+
+    sliding_window: int | None
+    # [kv_heads, group]
+    best: Array
+    total: Array
+
+
+def page_shape(page_size: int, kv: KvLayout) -> tuple[int, ...]:
+    """[K or V, kv_heads * page_size, head_dim].
 
     With an axis for the heads alone, XLA would copy the cache of a device that has one head.
     """
-    return (shapes.num_pages, 2, kv.kv_heads * shapes.page_size, kv.head_dim)
+    return (2, kv.kv_heads * page_size, kv.head_dim)
 
 
 def paged_attention(
@@ -52,6 +60,8 @@ def paged_attention(
     page_indices: Array,
     cu_q_lens: Array,
     num_seqs: Array,  # unused: the sequences after the last have no rows
+    sinks: Array | None = None,  # [heads]
+    sliding_window: int | None = None,
 ) -> tuple[Array, Array]:
     """Writes k and v to the cache, and attends."""
     tokens, kv_heads, head_dim = k.shape
@@ -63,8 +73,15 @@ def paged_attention(
     def sequences(chosen: Array) -> _Sequences:
         return _Sequences(starts, rows, jnp.where(chosen, kv_lens[:tokens], 0), page_indices)
 
-    out = _prefill(queries, cache, sequences(rows > 1)) if tokens > 1 else jnp.zeros_like(queries)
-    decoded = _decode(queries, cache, sequences(rows == 1))
+    zeros = jnp.zeros(queries.shape[1:3])
+    if sinks is None:
+        softmax = _Softmax(sliding_window, zeros + _NO_SCORE, zeros)
+    else:
+        softmax = _Softmax(sliding_window, sinks.reshape(zeros.shape), zeros + 1)
+    out = jnp.zeros_like(queries)
+    if tokens > 1:
+        out = _prefill(queries, cache, sequences(rows > 1), softmax)
+    decoded = _decode(queries, cache, sequences(rows == 1), softmax)
     out = out.at[jnp.where(rows == 1, starts, tokens)].set(decoded, mode="drop")
     return out.reshape(q.shape).astype(q.dtype), cache.reshape(stored_shape)
 
@@ -79,12 +96,12 @@ def _write(cache: Array, k: Array, v: Array, slot_mapping: Array) -> Array:
     return written.reshape(cache.shape)
 
 
-def _prefill(queries: Array, cache: Array, seqs: _Sequences) -> Array:
+def _prefill(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) -> Array:
     """queries: [tokens, kv_heads, group, head_dim]. Rows of other sequences may hold anything."""
     tokens, heads, group, head_dim = queries.shape
     page_size, rows = cache.shape[3], min(tokens, _PREFILL_QUERIES)
     pages = max(1, _PREFILL_KEYS // page_size)
-    width = pages * page_size
+    width, window = pages * page_size, softmax.sliding_window
     # A sequence's last tile may overhang the batch.
     queries = jnp.pad(queries, ((0, rows), (0, 0), (0, 0), (0, 0)))
     tiles = jnp.where(seqs.num_keys > 0, ceil_div(seqs.num_rows, rows), 0)
@@ -105,16 +122,18 @@ def _prefill(queries: Array, cache: Array, seqs: _Sequences) -> Array:
                 for part in (_KEYS, _VALUES)
             )
             keys = index * width + jnp.arange(width)
-            scores = jnp.where(keys <= last_keys[:, None], q @ k.swapaxes(1, 2), -jnp.inf)
+            is_live = _is_live(keys, last_keys[:, None] + 1, window)
+            scores = jnp.where(is_live, q @ k.swapaxes(1, 2), -jnp.inf)
             new_best = jnp.maximum(best, _max(scores, (2,))[..., None])
             weights, decay = jnp.exp(scores - new_best), jnp.exp(best - new_best)
             # What lies past the sequence's end may be NaN, which a weight of 0 would not cancel.
             summed = summed * decay + weights @ jnp.where(keys[:, None] < num_keys, v, 0)
             return new_best, total * decay + weights.sum(-1, keepdims=True), summed
 
-        zeros = jnp.zeros((heads, rows * group, 1))
-        empty = (zeros + _NO_SCORE, zeros, jnp.zeros_like(q))
-        _, total, summed = lax.fori_loop(0, ceil_div(last_keys[-1] + 1, width), block, empty)
+        best, total = (jnp.tile(x, (1, rows))[..., None] for x in (softmax.best, softmax.total))
+        first = lax.div(jnp.maximum(position + 1 - window, 0), width) if window else 0
+        end = ceil_div(last_keys[-1] + 1, width)
+        _, total, summed = lax.fori_loop(first, end, block, (best, total, jnp.zeros_like(q)))
         # Rows past the sequence's end are overwritten by the next one, or are padding.
         attended = (summed / total).reshape(heads, rows, group, head_dim).swapaxes(0, 1)
         return lax.dynamic_update_slice_in_dim(out, attended, start, 0)
@@ -122,7 +141,7 @@ def _prefill(queries: Array, cache: Array, seqs: _Sequences) -> Array:
     return lax.fori_loop(0, tiles.sum(), tile, jnp.zeros_like(queries))[:tokens]
 
 
-def _decode(queries: Array, cache: Array, seqs: _Sequences) -> Array:
+def _decode(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) -> Array:
     """Gives a row for each sequence: [seqs, kv_heads, group, head_dim].
 
     Reading the cache is most of the work. A matrix product would first copy the pages together, so
@@ -144,7 +163,8 @@ def _decode(queries: Array, cache: Array, seqs: _Sequences) -> Array:
         # [blocks, kv_heads, pages, group, page_size, head_dim]
         k, v = (_read(cache, chosen[:, None, :, None], p, every_head) for p in (_KEYS, _VALUES))
         keys = numbers[:, None, :, None, None] * page_size + jnp.arange(page_size)
-        is_live = keys < take(seqs.num_keys, seq).reshape(-1, 1, 1, 1, 1)
+        num_keys = take(seqs.num_keys, seq).reshape(-1, 1, 1, 1, 1)
+        is_live = _is_live(keys, num_keys, softmax.sliding_window)
         # The barriers keep each of the two sums an operation of its own, which XLA vectorizes.
         scores = lax.optimization_barrier((k * take(queries, seq)[:, :, None, :, None]).sum(-1))
         scores = jnp.where(is_live, scores, -jnp.inf)
@@ -160,9 +180,13 @@ def _decode(queries: Array, cache: Array, seqs: _Sequences) -> Array:
         return new_best, total, summed
 
     zeros = jnp.zeros(queries.shape[:-1])
-    empty = (zeros + _NO_SCORE, zeros, jnp.zeros_like(queries))
+    empty = (zeros + softmax.best, zeros + softmax.total, jnp.zeros_like(queries))
     _, total, summed = lax.fori_loop(0, ceil_div(blocks.sum(), count), some_blocks, empty)
     return summed / total[..., None]
+
+
+def _is_live(keys: Array, end: Array, sliding_window: int | None) -> Array:
+    return (keys < end) & (keys >= end - sliding_window) if sliding_window else keys < end
 
 
 def _read(cache: Array, pages: Array, part: int, heads: Array) -> Array:

@@ -13,6 +13,7 @@ from ..distributed import Rendezvous, join_hosts, use_as_many_cores_as_each_host
 from ..experts import GroupedMatmul
 from ..kv_layout import KvLayout
 from . import attention
+from .gated_delta_rule import gated_delta_rule
 from .grouped_matmul import grouped_matmul
 
 _FEW_ROWS, _MATRIX_PARTS = 32, 2
@@ -43,11 +44,15 @@ class CpuBackend(Backend):
         return attention.paged_attention
 
     @property
+    def delta_rule_kernel(self) -> Callable[..., Any]:
+        return gated_delta_rule
+
+    @property
     def grouped_matmul_kernel(self) -> GroupedMatmul:
         return grouped_matmul
 
-    def cache_shape(self, kv: KvLayout) -> tuple[int, ...]:
-        return attention.cache_shape(self.config.shapes, kv)
+    def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
+        return attention.page_shape(self.config.shapes.page_size, kv)
 
     def block_depth(self, tokens: int) -> int:
         """The CPU's compiler takes longer for more layers, so it gets one, or a few where a step

@@ -22,12 +22,14 @@ def paged_attention(
     q: jax.Array,  # [tokens, heads, head_dim]
     k: jax.Array,  # [tokens, kv_heads, head_dim]
     v: jax.Array,  # [tokens, kv_heads, head_dim]
-    cache: jax.Array,  # this device's part of `TpuBackend.cache_shape`
+    cache: jax.Array,  # this device's part of pages of `TpuBackend.page_shape`
     slot_mapping: jax.Array,  # unused: the kernel finds each token's place in the page table
     kv_lens: jax.Array,  # [seqs]
     page_indices: jax.Array,  # [seqs, pages_per_seq]
     cu_q_lens: jax.Array,  # [seqs + 1]
     num_seqs: jax.Array,  # [1]
+    sinks: jax.Array | None = None,  # [heads]
+    sliding_window: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """No sequence may read a page that another writes in the same step."""
     tokens, heads, head_dim = q.shape
@@ -37,9 +39,10 @@ def paged_attention(
     k, v = jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)
     k, v = k.astype(cache.dtype), v.astype(cache.dtype)
     decode_blocks, prefill_blocks = block_sizes(q, k, page_size=cache.shape[1])
-    # Sinks of no weight. With sinks, the kernel clears its sums between sequences. Without, it
-    # multiplies them by 0, which would hand a NaN on.
-    sinks = jnp.full(heads, -jnp.inf, jnp.float32)
+    if sinks is None:
+        # Sinks of no weight. With sinks, the kernel clears its sums between sequences. Without, it
+        # multiplies them by 0, which would hand a NaN on.
+        sinks = jnp.full(heads, -jnp.inf, jnp.float32)
     with tokamax_context(q.dtype):
         out, cache, *_ = ragged_paged_attention(
             q,
@@ -49,9 +52,10 @@ def paged_attention(
             kv_lens,
             page_indices.reshape(-1),
             cu_q_lens,
-            _distribution(cu_q_lens, num_seqs[0]),
+            distribution(cu_q_lens, num_seqs[0]),
             sinks,
             sm_scale=head_dim**-0.5,
+            sliding_window=sliding_window,
             decode_block_sizes=decode_blocks,
             prefill_block_sizes=prefill_blocks,
             implementation="mosaic_tpu",
@@ -85,7 +89,7 @@ def block_sizes(q: jax.Array, k: jax.Array, page_size: int) -> list[configs.Bloc
     return [fitted(decode), fitted(prefill)]
 
 
-def _distribution(cu_q_lens: jax.Array, num_seqs: jax.Array) -> jax.Array:
+def distribution(cu_q_lens: jax.Array, num_seqs: jax.Array) -> jax.Array:
     """Where the decoding, the prefilling and the mixed sequences end.
 
     The leading sequences of one token decode. The kernel treats the other two kinds alike.

@@ -27,19 +27,25 @@ class TpuBackend(Backend):
         return paged_attention
 
     @property
+    def delta_rule_kernel(self) -> Callable[..., Any]:
+        from .gated_delta_rule import gated_delta_rule
+
+        return gated_delta_rule
+
+    @property
     def grouped_matmul_kernel(self) -> GroupedMatmul:
         from .grouped_matmul import grouped_matmul
 
         return grouped_matmul
 
-    def cache_shape(self, kv: KvLayout) -> tuple[int, ...]:
-        """[pages, page_size, words, values in a word, head_dim].
+    def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
+        """[page_size, words, values in a word, head_dim].
 
         K and V heads alternate, and fill words of 32 bits.
         """
         shapes, packing = self.config.shapes, 4 // ITEM_BYTES[kv.dtype]
         words = 2 * kv.kv_heads // packing
-        return (shapes.num_pages, shapes.page_size, words, packing, kv.head_dim)
+        return (shapes.page_size, words, packing, kv.head_dim)
 
     def block_depth(self, tokens: int) -> int:
         """The TPU compiler takes hardly longer for all layers than for a few."""

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..hf_config import HfConfig, read_attention, read_mlp, read_moe, uniform_decoder
+from ..config_values import HfConfig
+from ..hf_config import read_attention, read_mlp, read_moe, uniform_decoder
 from ..spec import DecoderSpec
 
 

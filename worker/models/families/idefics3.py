@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..hf_config import HfConfig, invalid, read_tower
+from ..config_values import HfConfig, invalid
+from ..hf_config import read_tower
 from ..spec import DecoderSpec, ModelSpec
 
 

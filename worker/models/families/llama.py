@@ -1,6 +1,7 @@
 """Llama: attention and the MLP have biases if the config says so."""
 
-from ..hf_config import HfConfig, read_attention, read_mlp, uniform_decoder
+from ..config_values import HfConfig
+from ..hf_config import read_attention, read_mlp, uniform_decoder
 from ..spec import DecoderSpec
 
 

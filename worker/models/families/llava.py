@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..hf_config import HfConfig, read_tower, read_vision_activation, unsupported
+from ..config_values import HfConfig, unsupported
+from ..hf_config import read_tower, read_vision_activation
 from ..spec import DecoderSpec, ModelSpec
 
 

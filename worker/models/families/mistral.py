@@ -1,11 +1,10 @@
-"""Mistral: no biases, and a sliding window whatever layer_types says."""
+"""Mistral: no biases, and a sliding window in all layers unless layer_types says otherwise."""
 
-from dataclasses import replace
-
-from ..hf_config import HfConfig, read_attention, read_mlp, uniform_decoder
+from ..config_values import HfConfig
+from ..hf_config import read_attention, read_mlp, uniform_decoder, with_windows
 from ..spec import DecoderSpec
 
 
 def read_decoder(config: HfConfig) -> DecoderSpec:
     decoder = uniform_decoder(config, read_attention(config), read_mlp(config))
-    return replace(decoder, sliding_window=config["sliding_window"] or decoder.sliding_window)
+    return with_windows(decoder, config, config.get("layer_types"))

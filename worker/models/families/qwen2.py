@@ -1,8 +1,10 @@
 """Qwen2: the queries, keys and values have biases."""
 
-from ..hf_config import HfConfig, read_attention, read_mlp, uniform_decoder
+from ..config_values import HfConfig
+from ..hf_config import read_attention, read_mlp, uniform_decoder, with_windows
 from ..spec import DecoderSpec
 
 
 def read_decoder(config: HfConfig) -> DecoderSpec:
-    return uniform_decoder(config, read_attention(config, qkv_bias=True), read_mlp(config))
+    decoder = uniform_decoder(config, read_attention(config, qkv_bias=True), read_mlp(config))
+    return with_windows(decoder, config, config["layer_types"])

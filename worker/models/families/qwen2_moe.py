@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from ..hf_config import HfConfig, read_attention, read_mlp, read_moe, uniform_decoder, with_experts
+from ..config_values import HfConfig
+from ..hf_config import (
+    read_attention,
+    read_mlp,
+    read_moe,
+    uniform_decoder,
+    with_experts,
+    with_windows,
+)
 from ..spec import DecoderSpec
 
 
@@ -14,4 +22,5 @@ def read_decoder(config: HfConfig) -> DecoderSpec:
         has_shared_expert_gate=True,
     )
     attention = read_attention(config, qkv_bias=config["qkv_bias"])
-    return with_experts(uniform_decoder(config, attention, read_mlp(config)), config, moe)
+    decoder = with_experts(uniform_decoder(config, attention, read_mlp(config)), config, moe)
+    return with_windows(decoder, config, config["layer_types"])

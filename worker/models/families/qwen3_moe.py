@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..hf_config import HfConfig, read_moe, with_experts
+from ..config_values import HfConfig
+from ..hf_config import read_moe, with_experts
 from ..spec import DecoderSpec
 from . import qwen3
 
@@ -10,4 +11,5 @@ from . import qwen3
 def read_decoder(config: HfConfig) -> DecoderSpec:
     moe = read_moe(config, "num_local_experts", "moe_intermediate_size")
     moe = replace(moe, renormalize=config["norm_topk_prob"])
-    return with_experts(qwen3.read_decoder(config), config, moe)
+    # A sliding window is for all layers, whatever layer_types says.
+    return with_experts(qwen3.read_decoder({**config, "layer_types": None}), config, moe)

@@ -1,7 +1,8 @@
 """The weights after the last layer of a pooling model. Nothing here needs torch."""
 
+from ..declarations.decoder import head_weights
+from ..declarations.weight import Weight, Weights
 from ..spec import DecoderSpec
-from ..weights import Weight, Weights, head_weights
 from .spec import PoolingSpec
 
 

@@ -3,8 +3,9 @@
 import torch
 
 from ...backend.tensors import Tensors
+from ..layers.activations import ACTIVATIONS
 from ..spec import VisionSpec
-from .transformer import ACTIVATIONS, add_positions, embed_patches, layer_norm, layers, project
+from .transformer import add_positions, embed_patches, layer_norm, layers, project
 
 
 def encode(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:

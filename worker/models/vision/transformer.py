@@ -1,20 +1,12 @@
 """The vision transformer that CLIP and SigLIP share, as functions of a dict of weights."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch.nn import functional
 
 from ...backend.linear import linear
 from ...backend.tensors import Tensors
+from ..layers.activations import ACTIVATIONS
 from ..spec import VisionSpec
-
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-}
 
 
 def embed_patches(weights: Tensors, patches: torch.Tensor) -> torch.Tensor:

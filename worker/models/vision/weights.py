@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..declarations.weight import Weight, Weights
 from ..spec import VisionSpec
-from ..weights import Weight, Weights
 
 # Shapes by the tensors' names in a checkpoint, after a prefix.
 _Shapes = dict[str, tuple[int, ...]]

@@ -11,7 +11,7 @@ from ...backend.device import Device
 from ...backend.registry import backend_for
 from ...backend.tensors import Graph, Tensors, TensorSpec, to_numpy, torch_dtype
 from ...config import WorkerConfig
-from ...models.spec import MixerSpec
+from ...models.spec import AttentionSpec
 from ...weights.formats import FP8
 from ...weights.sharding import stored_heads
 from .base import Check, RunGraph, failure
@@ -40,8 +40,8 @@ def _graph(config: WorkerConfig, number: int) -> Graph:
         TensorSpec((_TOKENS, len(each), mixer.head_dim), config.dtype)
         for each in (heads.queries, heads.kv, heads.kv)
     ]
-    inputs = (*qkv, *metadata_specs(shapes, _TOKENS))
-    updates = {"cache": backend.cache_spec(mixer)}
+    inputs = (*qkv, *_metadata_specs(shapes))
+    updates = backend.cache_specs(mixer, shapes.num_pages)
     return Graph("check_attention", number, attend, inputs, updates=updates)
 
 
@@ -66,9 +66,15 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
             )
 
 
-def _mixers(config: WorkerConfig) -> list[MixerSpec]:
+def _mixers(config: WorkerConfig) -> list[AttentionSpec]:
     layers = config.spec.decoder.layers
-    return list(dict.fromkeys(layers[index].mixer for index in config.layers))
+    mixers = (layers[index].mixer for index in config.layers)
+    return list(dict.fromkeys(mixer for mixer in mixers if isinstance(mixer, AttentionSpec)))
+
+
+def _metadata_specs(shapes: Shapes) -> list[TensorSpec]:
+    specs = metadata_specs(shapes.max_num_seqs, _TOKENS, shapes.pages_per_slot)
+    return [specs[field] for field in AttentionMetadata._fields]
 
 
 def _small_pool(shapes: Shapes) -> Shapes:
@@ -103,7 +109,7 @@ def _tokens_of(step: int, sequences: tuple[torch.Tensor, ...]) -> torch.Tensor:
 
 def _metadata_of(step: int, shapes: Shapes) -> AttentionMetadata:
     metadata = AttentionMetadata(
-        *(torch.zeros(s.shape, dtype=torch.int32) for s in metadata_specs(shapes, _TOKENS))
+        *(torch.zeros(s.shape, dtype=torch.int32) for s in _metadata_specs(shapes))
     )
     pages, chunks = torch.tensor(_PAGES), torch.tensor(_CHUNKS)
     slots = (pages[..., None] * shapes.page_size + torch.arange(shapes.page_size)).flatten(1)

@@ -11,7 +11,8 @@ from ...backend.experts import expert_weights
 from ...backend.registry import backend_for
 from ...backend.tensors import Graph, Tensors, TensorSpec, to_numpy, torch_dtype, weight_specs
 from ...config import WorkerConfig
-from ...models.weights import Weight, Weights, layer_weights
+from ...models.declarations.decoder import layer_weights
+from ...models.declarations.weight import Weight, Weights
 from ...weights.formats import FP8, FP8_BITS, TPU_LANES
 from ...weights.quantization import dequantize
 from .base import Check, RunGraph, failure

@@ -47,8 +47,10 @@ def variants(value):
 
 def test_every_field_of_the_spec_changes_the_key():
     config = config_for(tiny_llava())
-    rope = replace(config.spec.decoder.rope, scaling=RopeScaling("{}", 64))
-    spec = replace(config.spec, decoder=replace(config.spec.decoder, rope=rope))
+    layer = config.spec.decoder.layers[0]
+    rope = replace(layer.mixer.rope, scaling=RopeScaling("{}", 64))
+    layers = (replace(layer, mixer=replace(layer.mixer, rope=rope)),)
+    spec = replace(config.spec, decoder=replace(config.spec.decoder, layers=layers))
     specs = [spec, *variants(spec)]
     assert len({digest(replace(config, spec=each)) for each in specs}) == len(specs) > 50
 

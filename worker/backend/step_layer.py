@@ -1,0 +1,81 @@
+"""One layer in a graph: the names of its inputs and caches, and its calls of the kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..models.layers.context import DeltaNetInputs
+from ..models.spec import AttentionSpec, DecoderSpec, LayerSpec, MoeSpec
+from .attention_metadata import AttentionMetadata, RecurrentMetadata
+from .base import Backend
+from .cache_layout import LayerCache
+from .experts import expert_weights
+from .tensors import Tensors, TensorSpec
+
+# A field of the metadata or "rotary", and the numbers that tell it from others of that field: none
+# if all layers share it, or a cache group, or a group and its table, or a rotary embedding.
+InputKey = tuple[str, *tuple[int, ...]]
+
+
+def input_keys(decoder: DecoderSpec, index: int, cache: LayerCache) -> list[InputKey]:
+    """What a layer needs of a step."""
+    mixer, group = decoder.layers[index].mixer, cache.group
+    shared: list[InputKey] = [("kv_lens", group), ("cu_q_lens",), ("num_seqs",)]
+    if not isinstance(mixer, AttentionSpec):
+        return [("read_pages", group), ("write_pages", group), *shared]
+    return [
+        ("rotary", decoder.ropes.index(mixer.rope)),
+        ("slot_mapping", group, cache.table),
+        ("page_indices", group, cache.table),
+        *shared,
+    ]
+
+
+@dataclass(frozen=True)
+class StepLayer:
+    """A `LayerContext`."""
+
+    backend: Backend
+    spec: LayerSpec
+    # What the names of its weights start with, and those of its caches.
+    name: str
+    cache_owner: str
+    weight_specs: dict[str, TensorSpec]
+    resident: Tensors
+    # By field.
+    inputs: Tensors
+
+    @property
+    def rotary(self) -> torch.Tensor:
+        return self.inputs["rotary"]
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
+        assert isinstance(self.spec.mixer, AttentionSpec)
+        metadata = AttentionMetadata(*map(self.inputs.__getitem__, AttentionMetadata._fields))
+        cache, window = f"{self.cache_owner}.cache", self.spec.mixer.sliding_window
+        out, self.resident[cache] = self.backend.attend(
+            q, k, v, self.resident[cache], metadata, sinks, window
+        )
+        return out
+
+    def gated_delta_rule(self, inputs: DeltaNetInputs[torch.Tensor]) -> torch.Tensor:
+        metadata = RecurrentMetadata(*map(self.inputs.__getitem__, RecurrentMetadata._fields))
+        conv, state = f"{self.cache_owner}.conv_state", f"{self.cache_owner}.state"
+        out, self.resident[conv], self.resident[state] = self.backend.gated_delta_rule(
+            inputs, self.resident[conv], self.resident[state], metadata
+        )
+        return out
+
+    def run_experts(
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        assert isinstance(self.spec.mlp, MoeSpec)
+        rows = torch.arange(len(x), dtype=torch.int32, device=x.device).unsqueeze(1)
+        topk_ids = topk_ids.masked_fill(rows >= self.inputs["cu_q_lens"][-1], -1)
+        name = f"{self.name}.experts"
+        weights = expert_weights(self.resident, name)
+        specs = expert_weights(self.weight_specs, name)
+        activation = self.spec.mlp.activation
+        return self.backend.run_experts(x, topk_ids, topk_weights, weights, specs, activation)
