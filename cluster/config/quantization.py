@@ -12,19 +12,27 @@ from .settings import Settings
 
 def online_quantization(settings: Settings, spec: ModelSpec) -> Literal["int8", "fp8"] | None:
     """What the weights are quantized to while they load. Raises StartError."""
-    if not has_fp8_weights(spec):
-        return settings.quantization
-    if settings.quantization == "int8":
+    asked, own = settings.quantization, checkpoint_quantization(spec)
+    if asked in (None, own):
+        return None
+    if asked == "mxfp4":
         raise StartError(
-            "--quantization int8 would round an FP8 checkpoint again, and save nothing. "
+            "--quantization mxfp4 needs a checkpoint that is in MXFP4, as gpt-oss's is. "
             "Leave it out."
         )
-    return None
+    if own:
+        raise StartError(
+            f"--quantization {asked} would round an {own.upper()} checkpoint again, and make it "
+            "no smaller. Leave it out."
+        )
+    return asked
 
 
-def has_fp8_weights(spec: ModelSpec) -> bool:
-    """A checkpoint may also be quantized in its KV cache alone."""
-    return bool(spec.decoder.fp8_checkpoint and spec.decoder.fp8_checkpoint.targets)
+def checkpoint_quantization(spec: ModelSpec) -> Literal["fp8", "mxfp4"] | None:
+    """Of the weights. A checkpoint may also be quantized in its KV cache alone."""
+    if any(moe.is_mxfp4 for moe in spec.decoder.moes):
+        return "mxfp4"
+    return "fp8" if spec.decoder.fp8_checkpoint and spec.decoder.fp8_checkpoint.targets else None
 
 
 def with_kv_cache_dtype(settings: Settings, spec: ModelSpec) -> ModelSpec:

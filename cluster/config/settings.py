@@ -76,10 +76,10 @@ class Settings(BaseModel):
     kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float32", "fp8"], values.kv_dtype] = (
         _flag("auto", _MODEL, "The type of the KV cache: that of --dtype, or fp8.")
     )
-    quantization: Annotated[Literal["int8", "fp8"] | None, values.quantization] = _flag(
+    quantization: Annotated[Literal["int8", "fp8", "mxfp4"] | None, values.quantization] = _flag(
         None,
         _MODEL,
-        "Quantize the weights per channel while loading them.",
+        "Quantize the weights per channel while loading them. mxfp4 is for checkpoints in it.",
         "the checkpoint's own format",
     )
     max_model_len: Annotated[Tokens | None, values.automatic] = _flag(

@@ -14,7 +14,7 @@ from .division import check_division, division_notices
 from .memory import DeviceMemory, machine_memory, stage_memories
 from .parallel import ParallelConfig
 from .pools import PoolSizer
-from .quantization import has_fp8_weights, kv_cache_notices, online_quantization
+from .quantization import checkpoint_quantization, kv_cache_notices, online_quantization
 from .settings import Settings
 
 
@@ -238,7 +238,7 @@ class Sizer:
             return ["another --num-gpu-blocks-override"]
         if self.parallel_config.device == "cpu":
             return ["a higher --gpu-memory-utilization"]
-        is_quantized = self.settings.quantization or has_fp8_weights(self.spec)
+        is_quantized = self.settings.quantization or checkpoint_quantization(self.spec)
         quantize = [] if is_quantized else ["--quantization int8"]
         return [*quantize, "more chips (`podserve plan` names the slices that would do)"]
 

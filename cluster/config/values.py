@@ -135,7 +135,7 @@ def kv_dtype(value: Any) -> Any:
 def quantization(value: Any) -> Any:
     if value in (None, "none", "None"):
         return None
-    if value not in ("int8", "tpu_int8", "fp8"):
+    if value not in ("int8", "tpu_int8", "fp8", "mxfp4"):
         raise ValueError("int8 and fp8 are implemented. A checkpoint's own format needs no flag")
     return value.removeprefix("tpu_")
 

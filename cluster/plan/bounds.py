@@ -11,7 +11,7 @@ from ...worker.models.declarations.decoder import layer_weights
 from ...worker.models.declarations.weight import Weight
 from ...worker.models.spec import AttentionSpec, MoeSpec
 from ...worker.models.stages import output_weights
-from ...worker.weights.formats import WeightFormat
+from ...worker.weights.formats import FP4_PER_WORD, WeightFormat
 from ...worker.weights.sharding import shard_shape
 from ...worker.weights.sizing import page_bytes, stored_bytes
 from ..config.tpus import Chip
@@ -96,6 +96,7 @@ def _cost(weights: Iterable[Weight], weight_format: WeightFormat) -> _Cost:
     for weight in weights:
         size += stored_bytes(weight, weight_format)
         values, _ = weight_format.stored_as(weight)
-        if len(values.shape) > 1:
-            flops += 2 * prod(shard_shape(values, weight_format.shards))
+        if len(values.shape) > 1 + weight.is_stacked:
+            packed = FP4_PER_WORD if weight.is_mxfp4 else 1
+            flops += 2 * packed * prod(shard_shape(values, weight_format.shards))
     return _Cost(size, flops)

@@ -14,7 +14,7 @@ from ..config.division import check_division
 from ..config.engine import EngineConfig, read_model
 from ..config.memory import DeviceMemory
 from ..config.parallel import make_parallel_config
-from ..config.quantization import has_fp8_weights
+from ..config.quantization import checkpoint_quantization
 from ..config.settings import Settings
 from ..config.shapes import Sizer, gib
 from ..config.tpus import Slice
@@ -179,7 +179,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         model=settings.shown_model,
         tpu=tpu.name,
         dtype=parallel_config.dtype,
-        quantization="fp8" if has_fp8_weights(sizer.spec) else settings.quantization,
+        quantization=checkpoint_quantization(sizer.spec) or settings.quantization,
         kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else parallel_config.dtype,
         tensor_parallel_size=parallel_config.tensor_parallel_size,
         expert_parallel=parallel_config.expert_parallel,

@@ -86,7 +86,11 @@ _QWEN3_5_35B = _decoder("", 40, 2048, None, 16, 2, 248320, 262144, **_QWEN3_5)
 _QWEN3_5_397B = _decoder("", 60, 4096, None, 32, 2, 248320, 262144, **_QWEN3_5)
 _QWEN3_5_397B |= {"linear_num_value_heads": 64, "num_experts": 512, "num_experts_per_tok": 10}
 _QWEN3_5_397B |= {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
+# All of its sizes are the defaults of transformers.
+_GPT_OSS_120B = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
+_GPT_OSS_120B |= {"quantization_config": {"quant_method": "mxfp4"}}
 _CONFIGS = {
+    "gpt-oss-120b": _GPT_OSS_120B,
     "gemma-3-27b": _multimodal("gemma3", _GEMMA3_27B, tied=True),
     "gemma-4-26b": _multimodal("gemma4", _GEMMA4_26B, tied=True),
     "gemma-4-31b": _multimodal("gemma4", _GEMMA4_31B, tied=True),

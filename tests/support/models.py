@@ -26,6 +26,9 @@ _QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _QWEN3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
 GEMMA4_EXPERTS |= {"moe_intermediate_size": 32}
+# Its width is three blocks of MXFP4, and its limit clamps a third of the values.
+_GPT_OSS = {"head_dim": 16, "sliding_window": 11, "num_local_experts": 6, "num_experts_per_tok": 2}
+_GPT_OSS |= {"swiglu_limit": 1.5, "max_position_embeddings": 131072}
 # What each family's tiny model has beside the sizes of all.
 FAMILIES = {
     "llama": {},
@@ -39,6 +42,7 @@ FAMILIES = {
     "granitemoeshared": _EXPERTS | _MULTIPLIERS | {"shared_intermediate_size": 40},
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
     "gemma4_text": _GEMMA4 | {"final_logit_softcapping": 5.0},
+    "gpt_oss": _GPT_OSS,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
 }
@@ -85,6 +89,8 @@ def _tiny_model(family, max_shard_size, overrides) -> Path:
         for name, parameter in model.named_parameters():
             if "norm" in name or name.endswith("scale"):
                 parameter.uniform_(0.5, 1.5)
+            elif name.endswith("sinks"):
+                parameter.uniform_(0, 4)
             elif name.endswith("A_log"):
                 # Some heads remember hundreds of tokens.
                 parameter.uniform_(-6, 0)

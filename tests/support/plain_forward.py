@@ -47,7 +47,7 @@ class _Layer:
         stored = expert_weights(self._weights, self._name)
         gate, up, down = (
             (values if scales is None else dequantize(values, scales))[ids]
-            for values, scales in zip(stored[::2], stored[1::2], strict=True)
+            for values, scales in zip(stored[0:6:2], stored[1:6:2], strict=True)
         )
         x = x[:, None, :, None]
         rows = down @ (torch.nn.functional.silu(gate @ x) * (up @ x))

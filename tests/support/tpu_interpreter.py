@@ -28,7 +28,7 @@ def abstract_tpu(device_kind="TPU v6 lite", cores=1):
 
 
 @contextmanager
-def interpret_tpu():
+def interpret_tpu(device_kind="TPU v6 lite"):
     """Uninitialised memory reads as NaN, and a read out of bounds is an error."""
     accesses = {"get": _read, "store": _write, "swap": _exchange}
     patches = {name: interpreter.fail_on_exception(each) for name, each in accesses.items()}
@@ -38,7 +38,7 @@ def interpret_tpu():
         # Its own rule refuses an operand that is pinned to scalar memory.
         mock.patch.object(interpreter.remove_memory_space_p, "abstract_eval", _anywhere),
         pltpu.force_tpu_interpret_mode(),
-        abstract_tpu(),
+        abstract_tpu(device_kind),
     ):
         yield
 
@@ -83,6 +83,11 @@ def _apply(array, views):
 
 def _bitcast(array, dtype):
     """A TPU packs neighbouring rows, not neighbouring columns, into one word."""
+    if jax.dtypes.itemsize_bits(dtype) == 4:
+        # numpy gives each such value a byte.
+        pairs = np.ascontiguousarray(array.swapaxes(-1, -2)).view(np.uint8)
+        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
+        return codes.view(dtype).swapaxes(-1, -2)
     if array.itemsize == np.dtype(dtype).itemsize:
         return array.view(dtype)
     return np.ascontiguousarray(array.swapaxes(-1, -2)).view(dtype).swapaxes(-1, -2)

@@ -11,7 +11,7 @@ import torch
 
 from ..config import WorkerConfig
 from ..models.layers.context import DeltaNetInputs
-from ..models.spec import Activation, AttentionSpec, MixerSpec
+from ..models.spec import AttentionSpec, ExpertActivation, MixerSpec
 from ..weights.sharding import split_axis
 from .attention_metadata import AttentionMetadata, RecurrentMetadata
 from .cache_layout import state_shapes
@@ -129,7 +129,7 @@ class Backend(ABC):
         topk_weights: torch.Tensor,
         weights: ExpertWeights[torch.Tensor],
         specs: ExpertWeights[TensorSpec],
-        activation: Activation = "silu",
+        activation: ExpertActivation = "silu",
     ) -> torch.Tensor:
         """The weighted sum of each token's experts. An id of -1 chooses none.
 
@@ -157,7 +157,9 @@ class Backend(ABC):
         metadata = [None] * len(RecurrentMetadata._fields)
         return self._shard(delta_rule, [*inputs, 2, 1, *metadata], [1, 2, 1])
 
-    def _shard_experts(self, specs: ExpertWeights[TensorSpec], activation: Activation) -> Kernel:
+    def _shard_experts(
+        self, specs: ExpertWeights[TensorSpec], activation: ExpertActivation
+    ) -> Kernel:
         """Every device has all tokens, and either whole experts or a part of each one's width."""
         config, grouped_matmul = self.config, self.grouped_matmul_kernel
         present, structure = jax.tree.flatten(specs)
@@ -166,6 +168,10 @@ class Backend(ABC):
             topk_weights, weights = rest[0], structure.unflatten(rest[1:])
             if config.expert_parallel:
                 ids -= jax.lax.axis_index(MODEL_AXIS) * len(weights.gate)
+            elif weights.down_bias is not None:
+                # Every device has it, and their results are summed.
+                is_first = jax.lax.axis_index(MODEL_AXIS) == 0
+                weights = weights._replace(down_bias=weights.down_bias * is_first)
             out = fused_experts(grouped_matmul, x, ids, topk_weights, weights, activation)
             return (jax.lax.psum(out, MODEL_AXIS),)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..models.spec import Activation
+from ..models.spec import ClampedSwiglu, ExpertActivation
 from .tensors import scales_name
 
 # (rows sorted by expert, the experts' matrices, their scales, each expert's count of rows) to rows.
@@ -28,6 +28,9 @@ class ExpertWeights[T](NamedTuple):
     up_scales: T | None
     down: T
     down_scales: T | None
+    gate_bias: T | None = None
+    up_bias: T | None = None
+    down_bias: T | None = None
 
 
 def expert_weights[T](tensors: Mapping[str, T], name: str) -> ExpertWeights[T]:
@@ -36,7 +39,8 @@ def expert_weights[T](tensors: Mapping[str, T], name: str) -> ExpertWeights[T]:
         (tensors[f"{name}.{part}"], tensors.get(scales_name(f"{name}.{part}")))
         for part in ("gate", "up", "down")
     )
-    return ExpertWeights(*gate, *up, *down)
+    biases = (tensors.get(f"{name}.{part}_bias") for part in ("gate", "up", "down"))
+    return ExpertWeights(*gate, *up, *down, *biases)
 
 
 def fused_experts(
@@ -45,7 +49,7 @@ def fused_experts(
     topk_ids: Array,  # [tokens, top_k], counted from this device's first expert
     topk_weights: Array,  # [tokens, top_k]
     weights: ExpertWeights[Array],
-    activation: Activation = "silu",
+    activation: ExpertActivation = "silu",
 ) -> Array:
     """[tokens, hidden]: the weighted sum of the chosen experts that this device has."""
     num_experts, top_k = len(weights.gate), topk_ids.shape[1]
@@ -55,11 +59,23 @@ def fused_experts(
     order = jnp.argsort(experts)
     sizes = (experts == jnp.arange(num_experts)[:, None]).sum(1)
 
+    def project(rows: Array, matrices: Array, scales: Array | None, bias: Array | None) -> Array:
+        out = grouped_matmul(rows, matrices, scales, sizes)
+        return out if bias is None else out + jnp.take(bias, experts[order], axis=0, mode="clip")
+
     rows = x[order // top_k]
-    gate = grouped_matmul(rows, weights.gate, weights.gate_scales, sizes)
-    up = grouped_matmul(rows, weights.up, weights.up_scales, sizes)
-    inner = _ACTIVATIONS[activation](gate) * up
-    rows = grouped_matmul(inner, weights.down, weights.down_scales, sizes)
+    gate = project(rows, weights.gate, weights.gate_scales, weights.gate_bias)
+    up = project(rows, weights.up, weights.up_scales, weights.up_bias)
+    inner = _gated(activation, gate, up)
+    # A TPU's matrices are padded.
+    rows = project(inner, weights.down, weights.down_scales, weights.down_bias)[:, : x.shape[1]]
 
     weighted = rows[jnp.argsort(order).reshape(-1, top_k)] * topk_weights[..., None]
     return jnp.where(is_local[..., None], weighted, 0).sum(1).astype(x.dtype)
+
+
+def _gated(activation: ExpertActivation, gate: Array, up: Array) -> Array:
+    if not isinstance(activation, ClampedSwiglu):
+        return _ACTIVATIONS[activation](gate) * up
+    gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
+    return gate * jax.nn.sigmoid(activation.alpha * gate) * (up + 1)

@@ -9,6 +9,7 @@ from .config_values import HfConfig, unsupported
 from .families import (
     gemma3,
     gemma4,
+    gpt_oss,
     granite_moe,
     idefics3,
     llama,
@@ -22,8 +23,8 @@ from .families import (
     qwen3_moe,
     text_only,
 )
-from .fp8_config import read_fp8_checkpoint
 from .hf_config import within_foreign_windows
+from .quantization_config import read_fp8_checkpoint
 from .spec import DecoderSpec, ModelSpec
 
 _TEXT_FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
@@ -38,6 +39,7 @@ _TEXT_FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "granitemoeshared": granite_moe.read_decoder,
     "gemma3_text": gemma3.read_decoder,
     "gemma4_text": gemma4.read_decoder,
+    "gpt_oss": gpt_oss.read_decoder,
     "qwen3_5_text": qwen3_5.read_decoder,
     "qwen3_5_moe_text": qwen3_5.read_decoder,
 }

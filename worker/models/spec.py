@@ -102,6 +102,20 @@ class DenseMlpSpec:
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """gate * sigmoid(alpha * gate) * (up + 1), with gate at most `limit` and up within it of 0."""
+
+    alpha: float
+    limit: float
+
+
+type ExpertActivation = Activation | ClampedSwiglu
+
+# How many inputs of a matrix in MXFP4 share a scale.
+MXFP4_BLOCK = 32
+
+
+@dataclass(frozen=True)
 class MoeSpec:
     """A router gives each token `top_k` experts, which are dense MLPs, and a weight for each."""
 
@@ -113,7 +127,13 @@ class MoeSpec:
     # Every token goes through it too, weighted by a sigmoid if it has a gate.
     shared_expert: DenseMlpSpec | None = None
     has_shared_expert_gate: bool = False
-    activation: Activation = "silu"
+    activation: ExpertActivation = "silu"
+    # Of the router, and of each of an expert's matrices.
+    bias: bool = False
+    # As in gpt-oss's checkpoints: the outputs of gate and up alternate in one tensor.
+    is_interleaved: bool = False
+    # Whether the experts' matrices are in MXFP4, in the checkpoint and on the device.
+    is_mxfp4: bool = False
     # As in Gemma 4: the router, the experts and the shared expert each have a norm of their own,
     # as do the outputs of the last two, and each expert has a scale.
     branch_norm: RmsNormSpec | None = None

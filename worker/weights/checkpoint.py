@@ -28,13 +28,19 @@ class Checkpoint(WeightFiles):
     def is_fp8(self, name: str) -> bool:
         return _dtype_of(self.file_of(name), name) == torch.float8_e4m3fn
 
-    def read(self, name: str, part: slice = slice(None), index: int | None = None) -> torch.Tensor:
+    def read(
+        self,
+        name: str,
+        part: slice = slice(None),
+        index: int | None = None,
+        is_mxfp4: bool = False,
+    ) -> torch.Tensor:
         """Those rows of a tensor, or of `tensor[index]`, in the checkpoint's dtype.
 
-        The others are never fetched.
+        The others are never fetched. The blocks and the scales of MXFP4 are bytes.
         """
         file = self.file_of(name)
-        entry, dtype = file.entries[name], _dtype_of(file, name)
+        entry, dtype = file.entries[name], _dtype_of(file, name, is_mxfp4)
         whole = entry.shape if index is None else entry.shape[1:]
         offset = entry.start + (index or 0) * math.prod(whole) * dtype.itemsize
         shape = whole or (1,)
@@ -62,14 +68,16 @@ class Checkpoint(WeightFiles):
         return out if whole else out[0]
 
 
-def _dtype_of(file: SafetensorsFile, name: str) -> torch.dtype:
+def _dtype_of(file: SafetensorsFile, name: str, is_mxfp4: bool = False) -> torch.dtype:
     entry = file.entries[name]
-    if entry.dtype not in _DTYPES:
+    if is_mxfp4 and entry.dtype != "U8":
+        raise StartError(f"{name} in {file.url} is stored as {entry.dtype}, and MXFP4 needs U8.")
+    if not is_mxfp4 and entry.dtype not in _DTYPES:
         raise StartError(
             f"{name} in {file.url} is stored as {entry.dtype}. Use a checkpoint in bfloat16, "
             "float16, float32 or FP8 (e4m3); --quantization int8 quantizes it while loading."
         )
-    dtype = _DTYPES[entry.dtype]
+    dtype = torch.uint8 if is_mxfp4 else _DTYPES[entry.dtype]
     if entry.end - entry.start != math.prod(entry.shape) * dtype.itemsize:
         raise file.damaged(f"the bytes of {name} do not match its shape")
     return dtype

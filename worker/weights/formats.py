@@ -1,4 +1,4 @@
-"""How a declared weight is stored on the device: plain, int8 or FP8. Nothing here needs torch."""
+"""How a declared weight is stored on the device: plain, int8, FP8 or MXFP4. No torch is needed."""
 
 from dataclasses import dataclass
 from math import gcd
@@ -6,13 +6,16 @@ from math import gcd
 import numpy as np
 
 from ..models.declarations.weight import Axes, Weight
+from ..models.spec import MXFP4_BLOCK
 from .sharding import ZEROS, stored_heads
 
 FP8 = "float8_e4m3fn"
 # How a CPU stores FP8 values that its kernels read in loops.
 FP8_BITS = "uint8"
 FP8_MAX = 448
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, FP8: 1, FP8_BITS: 1}
+# FP4 values are packed along a matrix's inputs, from the lowest bits of a word up.
+FP4_WORDS, FP4_PER_WORD = "int32", 8
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, FP8: 1, FP8_BITS: 1, FP4_WORDS: 4}
 # A TPU stores rows of this many values.
 TPU_LANES = 128
 
@@ -45,6 +48,8 @@ class WeightFormat:
         """
         shape = tuple(len(self.sources(weight, axis)) for axis in range(len(weight.shape)))
         axes = tuple(name if self._is_cut(name) else None for name in weight.axes)
+        if weight.is_mxfp4:
+            return self._stored_as_mxfp4(weight, shape, axes)
         quantization = "fp8" if weight.fp8_block else weight.is_matrix and self.quantization
         if not quantization:
             dtype = "float32" if weight.is_float32 else self.dtype
@@ -60,7 +65,7 @@ class WeightFormat:
 
     def is_transposed(self, weight: Weight) -> bool:
         """The TPU's grouped product takes each expert as [inputs, outputs]."""
-        return weight.is_stacked and self.device == "tpu"
+        return weight.is_stacked and weight.is_matrix and self.device == "tpu"
 
     def block_width(self, weight: Weight) -> int:
         """How many stored inputs share a scale.
@@ -80,10 +85,8 @@ class WeightFormat:
         size, name = weight.shape[axis], weight.axes[axis] if weight.axes else None
         if axis == 0 and weight.rows:
             return np.array(weight.rows)
-        if name in ("mlp", "expert_mlp"):
-            multiple = self.shards if self._is_cut(name) else 1
-            # A TPU would pad an expert's rows anyway, and the kernel wants whole ones.
-            multiple *= TPU_LANES if self.is_transposed(weight) else 1
+        if name == "mlp" or (weight.is_stacked and name != "experts"):
+            multiple = (self.shards if self._is_cut(name) else 1) * self._alignment(weight)
             return np.pad(np.arange(size), (0, -size % multiple), constant_values=ZEROS)
         if name not in ("heads", "kv_heads"):
             return np.arange(size)
@@ -92,6 +95,26 @@ class WeightFormat:
         width = size // (weight.mixer.num_heads if name == "heads" else weight.mixer.num_kv_heads)
         heads = np.array(stored.queries if name == "heads" else stored.kv)[:, None]
         return np.where(heads == ZEROS, ZEROS, heads * width + np.arange(width)).ravel()
+
+    def _stored_as_mxfp4(
+        self, weight: Weight, shape: tuple[int, ...], axes: Axes
+    ) -> tuple[StoredTensor, StoredTensor]:
+        experts, outputs, inputs = shape
+        words = self._tensor(weight, (experts, outputs, inputs // FP4_PER_WORD), FP4_WORDS, axes)
+        blocks = inputs // MXFP4_BLOCK
+        if self.device == "cpu":
+            # The checkpoint's exponents.
+            return words, StoredTensor((experts, outputs, blocks), "uint8", axes)
+        # The kernel's own type and shape. Each step would copy any other, for all experts.
+        scale_axes = (axes[0], axes[2], None, axes[1])
+        return words, StoredTensor((experts, blocks, 1, outputs), "float32", scale_axes)
+
+    def _alignment(self, weight: Weight) -> int:
+        """What a device's share of an MLP's inputs or outputs is a multiple of."""
+        if weight.is_stacked and self.device == "tpu":
+            # A TPU would pad an expert's rows anyway, and the kernel wants whole ones.
+            return TPU_LANES
+        return MXFP4_BLOCK if weight.of_mxfp4_experts else 1
 
     def _is_cut(self, axis: str | None) -> bool:
         return axis not in (None, "expert_mlp" if self.expert_parallel else "experts")

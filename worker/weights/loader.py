@@ -31,9 +31,13 @@ def load_weights(
     """Each tensor that `weight_specs` lists for the stage's weights."""
     checkpoint, weight_format = Checkpoint(config.files), config.weight_format
     resharded, fp8 = resharded_specs(config), config.spec.decoder.fp8_checkpoint
+    read_shared = cache(checkpoint.read)
     for name, weight in stage_weights(config.spec, config.layers).items():
-        # A quantized matrix and its scales come from one read.
-        read_rows = cache(WeightReader(checkpoint, fp8, weight_format, weight).read)
+        # Interleaved weights follow each other, and come from one read.
+        if weight.fused_start == 0:
+            read_shared.cache_clear()
+        # So do a quantized matrix and its scales.
+        read_rows = cache(WeightReader(checkpoint, fp8, weight_format, weight, read_shared).read)
         specs = weight_specs(weight_format, {name: weight})
         for part, (stored, spec) in enumerate(specs.items()):
 

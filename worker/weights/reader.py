@@ -1,6 +1,7 @@
 """Reads parts of a declared weight from a checkpoint, in the form in which a device stores it."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,16 +11,18 @@ import torch
 from ...protos.errors import StartError
 from ..backend.tensors import torch_dtype
 from ..models.declarations.weight import Weight
-from ..models.spec import Fp8Checkpoint
+from ..models.spec import MXFP4_BLOCK, Fp8Checkpoint
 from .checkpoint import Checkpoint
-from .formats import FP8, WeightFormat
-from .quantization import quantize
+from .formats import FP4_PER_WORD, FP8, WeightFormat
+from .quantization import mxfp4_scales, quantize
 from .safetensors_file import PARALLEL_RANGES
 from .sharding import ZEROS
 from .tensor_lookup import CheckpointTensor, find_tensor
 
 # A weight's values, and then its scales if it has them.
 Parts = tuple[torch.Tensor, ...]
+
+_NAN_EXPONENT = 255
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class WeightReader:
     fp8: Fp8Checkpoint | None
     weight_format: WeightFormat
     weight: Weight
+    # As `checkpoint.read`, for an expert of which another weight may have the other rows.
+    read_shared: Callable[..., torch.Tensor]
 
     def read(self, start: int, stop: int) -> Parts:
         """Those places along the first axis. Past its end are zeros. Raises StartError."""
@@ -50,7 +55,8 @@ class WeightReader:
 
         def read_expert(index: int) -> None:
             for stack, part in zip(stacks, self._read_rows(tensors[index], rows), strict=True):
-                stack[index] = part.T if self.weight_format.is_transposed(weight) else part
+                oriented = part.T if self.weight_format.is_transposed(weight) else part
+                stack[index] = oriented.reshape(stack.shape[1:])
 
         with ThreadPoolExecutor(PARALLEL_RANGES) as pool:
             list(pool.map(read_expert, range(len(tensors))))
@@ -59,12 +65,11 @@ class WeightReader:
     def _read_rows(self, tensor: CheckpointTensor, rows: np.ndarray) -> Parts:
         """`rows` are the weight's, or ZEROS."""
         weight, weight_format = self.weight, self.weight_format
-        rows = np.where(rows == ZEROS, ZEROS, rows + tensor.first_row)
-        needed = rows[rows != ZEROS]
-        first, last = (int(needed.min()), int(needed.max())) if len(needed) else (0, 0)
-        values = self.checkpoint.read(tensor.name, slice(first, last + 1), tensor.index)
-        values = _take(values, 0, np.where(rows == ZEROS, ZEROS, rows - first))
+        rows = np.where(rows == ZEROS, ZEROS, tensor.first_row + rows * weight.fused_step)
         columns = weight_format.sources(weight, -1)
+        if weight.is_mxfp4:
+            return self._read_mxfp4(tensor, rows, columns)
+        values = self._fetch(tensor.name, tensor.index, rows)
         if values.ndim == 2:
             values = _take(values, 1, columns)
 
@@ -81,6 +86,28 @@ class WeightReader:
         values, scales = quantize(values, target, torch_dtype(stored_scales.dtype))
         return values.view(dtype), scales
 
+    def _fetch(self, name: str, index: int | None, rows: np.ndarray) -> torch.Tensor:
+        """Those rows of the checkpoint's tensor, as if that were [outputs, ...]."""
+        weight = self.weight
+        if weight.fused_step > 1 or weight.is_source_transposed:
+            read = self.read_shared if weight.fused_step > 1 else self.checkpoint.read
+            whole = read(name, slice(None), index, weight.is_mxfp4)
+            return _take(whole.T if weight.is_source_transposed else whole, 0, rows)
+        needed = rows[rows != ZEROS]
+        first, last = (int(needed.min()), int(needed.max())) if len(needed) else (0, 0)
+        values = self.checkpoint.read(name, slice(first, last + 1), index, weight.is_mxfp4)
+        return _take(values, 0, np.where(rows == ZEROS, ZEROS, rows - first))
+
+    def _read_mxfp4(self, tensor: CheckpointTensor, rows: np.ndarray, columns: np.ndarray) -> Parts:
+        assert tensor.scales is not None
+        words = self._fetch(tensor.name, tensor.index, rows).flatten(1).view(torch.int32)
+        exponents = self._fetch(tensor.scales, tensor.index, rows)
+        if (exponents == _NAN_EXPONENT).any():
+            raise _not_finite(tensor.scales)
+        words = _take(words, 1, columns[::FP4_PER_WORD] // FP4_PER_WORD)
+        exponents = _take(exponents, 1, columns[::MXFP4_BLOCK] // MXFP4_BLOCK)
+        return words, exponents if self.weight_format.device == "cpu" else mxfp4_scales(exponents)
+
     def _read_scales(
         self, tensor: CheckpointTensor, rows: np.ndarray, columns: np.ndarray
     ) -> torch.Tensor:
@@ -89,7 +116,7 @@ class WeightReader:
         height, width = tensor.block
         grid = self.checkpoint.read(tensor.scales, index=tensor.index).float()
         if not grid.isfinite().all():
-            raise StartError(f"{tensor.scales} in the checkpoint has a scale that is not finite.")
+            raise _not_finite(tensor.scales)
         grid = grid.reshape(-1, -(-self.weight.shape[-1] // width))
         # Floor division leaves ZEROS as it is.
         return _take(_take(grid, 0, rows // height), 1, columns // width)
@@ -106,6 +133,10 @@ class WeightReader:
                 "needs one positive scale for a layer. Leave the flag out."
             )
         return scale
+
+
+def _not_finite(scales: str) -> StartError:
+    return StartError(f"{scales} in the checkpoint has a scale that is not finite.")
 
 
 def _take(values: torch.Tensor, axis: int, sources: np.ndarray) -> torch.Tensor:

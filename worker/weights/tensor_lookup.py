@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...protos.errors import StartError
 from ..models.declarations.weight import Weight
-from ..models.spec import Fp8Checkpoint
+from ..models.spec import MXFP4_BLOCK, Fp8Checkpoint
 from .checkpoint import Checkpoint
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -19,7 +19,7 @@ class CheckpointTensor:
     index: int | None
     # Above 0 for the later parts of a tensor that holds several weights.
     first_row: int
-    # None unless it is stored in FP8.
+    # None unless it is stored in FP8 or MXFP4.
     scales: str | None
     # The rows and the columns that share a scale.
     block: tuple[int, int] = (1, 1)
@@ -30,6 +30,11 @@ def find_tensor(
 ) -> CheckpointTensor:
     """Raises StartError."""
     name, shape, index, first_row = _locate(checkpoint, weight, expert)
+    if weight.is_mxfp4:
+        scales = _find_mxfp4_scales(checkpoint, name, shape)
+        return CheckpointTensor(name, index, first_row, scales, (1, MXFP4_BLOCK))
+    if weight.is_source_transposed:
+        shape = (shape[0], shape[2], shape[1])
     _check_shape(checkpoint, name, shape)
     if not checkpoint.is_fp8(name):
         if weight.fp8_block:
@@ -40,6 +45,8 @@ def find_tensor(
         return CheckpointTensor(name, index, first_row, None)
     if fp8 is None:
         raise StartError(f"{name} is stored in FP8, but config.json has no quantization_config.")
+    if weight.is_source_transposed:
+        raise StartError(f"{name} is stored in FP8. Use this family's MXFP4 or bfloat16 weights.")
     if len(shape) != (2 if index is None else 3):
         raise StartError(f"{name} is stored in FP8, which only a linear layer's matrix may be.")
     scales = checkpoint.find(name + suffix for suffix in _SCALE_SUFFIXES)
@@ -57,6 +64,15 @@ def find_tensor(
     if fp8.block[0] and first_row % block[0]:
         raise StartError(f"A block of {scales} spans two of the matrices that {name} holds.")
     return CheckpointTensor(name, index, first_row, scales, block)
+
+
+def _find_mxfp4_scales(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> str:
+    """`shape` counts values, of which a byte holds two."""
+    grid = (*shape[:-1], shape[-1] // MXFP4_BLOCK)
+    scales = name.removesuffix("_blocks") + "_scales"
+    _check_shape(checkpoint, name, (*grid, MXFP4_BLOCK // 2))
+    _check_shape(checkpoint, scales, grid)
+    return scales
 
 
 def _locate(

@@ -77,8 +77,16 @@ def test_any_routing_gives_each_token_its_own_experts(device, dtype, stored, blo
 
 
 @pytest.mark.parametrize("rows", [8, 512])
-def test_the_cpu_s_product_holds_no_copy_of_its_experts(rows):
-    shapes = [((rows, 256), "float32"), ((64, 256, 256), "uint8"), ((64, 256, 2), "float32")]
+@pytest.mark.parametrize(
+    "stored",
+    [
+        [((64, 256, 256), "uint8"), ((64, 256, 2), "float32")],
+        [((64, 256, 32), "int32"), ((64, 256, 8), "uint8")],
+    ],
+    ids=["fp8", "mxfp4"],
+)
+def test_the_cpu_s_product_holds_no_copy_of_its_experts(stored, rows):
+    shapes = [((rows, 256), "float32"), *stored]
     arguments = [jax.ShapeDtypeStruct(*each) for each in (*shapes, ((64,), "int32"))]
     options = CpuBackend(None).compiler_options
     program = jax.jit(cpu_grouped_matmul).lower(*arguments).compile(options)

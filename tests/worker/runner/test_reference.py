@@ -38,6 +38,7 @@ MODELS = {
     "gemma3": lambda: tiny_model("gemma3_text"),
     "gemma4": lambda: tiny_model("gemma4_text"),
     "gemma4_moe": lambda: tiny_model("gemma4_text", **GEMMA4_EXPERTS),
+    "gpt_oss": lambda: tiny_model("gpt_oss"),
     "qwen3_5": lambda: tiny_model("qwen3_5_text"),
     "qwen3_5_moe": lambda: tiny_model("qwen3_5_moe_text"),
     # Heads of 64, and an MLP of an odd width.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .indexing import ceil_div, find_owners, starts_of, take
-from .storage import from_stored
+from .storage import from_stored, from_stored_scales
 
 _TILE_ROWS = 64
 # Fewer rows than this take longer as a tile than one by one.
@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 16
 
 def grouped_matmul(
     x: Array,  # [rows, inputs], sorted by expert
-    matrices: Array,  # [experts, outputs, inputs]
+    matrices: Array,  # [experts, outputs, inputs], or words of 8 inputs in FP4
     scales: Array | None,  # [experts, outputs, blocks of inputs]
     group_sizes: Array,  # [experts]
 ) -> Array:
@@ -39,7 +39,7 @@ def grouped_matmul(
         if scales is None:
             return values
         blocks = values.reshape(*values.shape[:-1], scales.shape[-1], -1)
-        return (blocks * take(scales, experts)[..., None]).reshape(values.shape)
+        return (blocks * from_stored_scales(take(scales, experts))[..., None]).reshape(values.shape)
 
     def tile(number: Array, out: Array) -> Array:
         expert, index = find_owners(tiles, number)

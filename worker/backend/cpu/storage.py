@@ -7,11 +7,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from ...weights.formats import FP4_WORDS
+from ..fp4 import decode_fp4
+
 
 def from_stored(values: Array) -> Array:
+    if values.dtype == FP4_WORDS:
+        codes = values[..., None] >> jnp.arange(0, 32, 4)
+        return decode_fp4(codes).reshape(*values.shape[:-1], -1)
     if values.dtype == jnp.uint8:
         values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
     return values.astype(jnp.float32)
+
+
+def from_stored_scales(scales: Array) -> Array:
+    """Those of MXFP4 are the eight bits of a float32's exponent."""
+    if scales.dtype == jnp.uint8:
+        return lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
+    return scales
 
 
 def to_stored(values: Array, dtype: DTypeLike) -> Array:

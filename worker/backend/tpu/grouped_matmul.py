@@ -4,9 +4,12 @@ This is JAX, as the kernel is. Trace and lower it under a mesh that names the ki
 """
 
 import jax
+import jax.numpy as jnp
 import qwix
 import tokamax
 
+from ...weights.formats import FP4_PER_WORD, FP4_WORDS
+from .mxfp4_matmul import mxfp4_matmul
 from .tokamax_context import tokamax_context
 
 
@@ -17,8 +20,14 @@ def grouped_matmul(
     group_sizes: jax.Array,  # [experts]
 ) -> jax.Array:
     """[rows, outputs]. The rows after the last group may hold anything."""
-    weights = matrices if scales is None else qwix.QArray(matrices, scales)
+    is_mxfp4 = matrices.dtype == FP4_WORDS
+    inputs = matrices.shape[1] * (FP4_PER_WORD if is_mxfp4 else 1)
+    x = jnp.pad(x, ((0, 0), (0, inputs - x.shape[1])))
     with tokamax_context(x.dtype):
+        if is_mxfp4:
+            assert scales is not None
+            return mxfp4_matmul(x, matrices, scales, group_sizes)
+        weights = matrices if scales is None else qwix.QArray(matrices, scales)
         return tokamax.ragged_dot(
             x, weights, group_sizes, preferred_element_type=x.dtype, implementation="mosaic_tpu_v2"
         )

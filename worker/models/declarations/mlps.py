@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from ..spec import DenseMlpSpec, MlpSpec, MoeSpec
-from .weight import Weight, Weights, fused, linear_weights, norm_weight
+from .weight import Axes, Weight, Weights, fused, interleaved, linear_weights, norm_weight
 
 # Checkpoints name the tensors of a mixture of experts by their family and their age.
 _ROUTERS = (
     "mlp.gate.weight",
+    "mlp.router.weight",
     "router.proj.weight",
     "block_sparse_moe.gate.weight",
     "block_sparse_moe.router.weight",
@@ -25,7 +26,11 @@ _STACKED_GATE_UP, _STACKED_DOWN = (
 def mlp_weights(spec: MlpSpec, hidden: int) -> Weights:
     if isinstance(spec, DenseMlpSpec):
         return _dense_weights(spec, hidden, "mlp")
-    weights = _routed_weights(spec, hidden)
+    # A router's rounding would change which experts run, so it is no matrix to quantize.
+    weights = {"router.weight": Weight(_ROUTERS, (spec.num_experts, hidden))}
+    weights |= (_interleaved_weights if spec.is_interleaved else _routed_weights)(spec, hidden)
+    if spec.bias:
+        weights |= _bias_weights(spec, hidden)
     if spec.shared_expert:
         module = "mlp" if spec.branch_norm else "mlp.shared_expert"
         weights |= _shared_expert_weights(spec.shared_expert, hidden, module)
@@ -53,7 +58,6 @@ def _dense_weights(spec: DenseMlpSpec, hidden: int, module: str) -> Weights:
 
 
 def _routed_weights(spec: MoeSpec, hidden: int) -> Weights:
-    """A router's rounding would change which experts run, so it is no matrix to quantize."""
     experts, size = spec.num_experts, spec.intermediate_size
 
     def sources(name: str, mixtral_name: str) -> tuple[str, ...]:
@@ -68,10 +72,38 @@ def _routed_weights(spec: MoeSpec, hidden: int) -> Weights:
     gate, up = fused(_STACKED_GATE_UP, halves)
     shape, axes = (experts, hidden, size), ("experts", None, "expert_mlp")
     return {
-        "router.weight": Weight(_ROUTERS, (experts, hidden)),
         "experts.gate": gate,
         "experts.up": up,
         "experts.down": Weight(sources("down", "w2") + _STACKED_DOWN, shape, axes, True),
+    }
+
+
+def _interleaved_weights(spec: MoeSpec, hidden: int) -> Weights:
+    experts, size = spec.num_experts, spec.intermediate_size
+
+    def matrix(name: str, shape: tuple[int, int], axes: Axes) -> Weight:
+        source = f"mlp.experts.{name}_blocks" if spec.is_mxfp4 else f"mlp.experts.{name}"
+        weight = Weight((source,), (experts, *shape), ("experts", *axes), is_matrix=True)
+        return replace(
+            weight, of_mxfp4_experts=spec.is_mxfp4, is_source_transposed=not spec.is_mxfp4
+        )
+
+    gate, up = interleaved(matrix("gate_up_proj", (size, hidden), ("expert_mlp", None)))
+    down = matrix("down_proj", (hidden, size), (None, "expert_mlp"))
+    return {"experts.gate": gate, "experts.up": up, "experts.down": down}
+
+
+def _bias_weights(spec: MoeSpec, hidden: int) -> Weights:
+    def bias(name: str, size: int, axis: str | None) -> Weight:
+        sources, shape = (f"mlp.experts.{name}_bias",), (spec.num_experts, size)
+        return Weight(sources, shape, ("experts", axis), of_mxfp4_experts=spec.is_mxfp4)
+
+    gate, up = interleaved(bias("gate_up_proj", spec.intermediate_size, "expert_mlp"))
+    return {
+        "router.bias": Weight(("mlp.router.bias",), (spec.num_experts,)),
+        "experts.gate_bias": gate,
+        "experts.up_bias": up,
+        "experts.down_bias": bias("down_proj", hidden, None),
     }
 
 

@@ -24,10 +24,15 @@ class Weight:
     # If any are listed, only these rows of the checkpoint's tensor are stored.
     rows: tuple[int, ...] = ()
     # The names of a tensor that holds the rows of several weights: this one's from
-    # `fused_start` on, and `fused_rows` in all.
+    # `fused_start` on and `fused_step` apart, and `fused_rows` in all.
     fused_sources: tuple[str, ...] = ()
     fused_start: int = 0
+    fused_step: int = 1
     fused_rows: int = 0
+    # Whether the checkpoint has each expert's matrix as [inputs, outputs].
+    is_source_transposed: bool = False
+    # Whether it is a matrix or a bias of experts in MXFP4. Devices share those in whole blocks.
+    of_mxfp4_experts: bool = False
     # If it stays in the FP8 of its checkpoint: the rows and the columns that share a scale.
     fp8_block: tuple[int | None, int | None] | None = None
     # The scale of a layer's cached keys or values, which is 1 if the checkpoint has none.
@@ -38,6 +43,10 @@ class Weight:
     @property
     def is_stacked(self) -> bool:
         return "experts" in self.axes
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.of_mxfp4_experts and self.is_matrix
 
 
 # By the name under which the forward pass finds each.
@@ -60,6 +69,13 @@ def fused(sources: tuple[str, ...], parts: Sequence[Weight]) -> list[Weight]:
         replace(part, fused_sources=sources, fused_start=sum(rows[:i]), fused_rows=sum(rows))
         for i, part in enumerate(parts)
     ]
+
+
+def interleaved(part: Weight) -> list[Weight]:
+    """Two weights like `part`, which are the even and the odd rows of its source."""
+    rows = 2 * part.shape[part.is_stacked]
+    both = replace(part, sources=(), fused_sources=part.sources, fused_step=2, fused_rows=rows)
+    return [replace(both, fused_start=start) for start in range(2)]
 
 
 def norm_weight(source: str, size: int) -> Weight:

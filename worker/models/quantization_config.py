@@ -1,4 +1,4 @@
-"""Reads a checkpoint's quantization_config, and refuses every format but FP8."""
+"""Reads a checkpoint's quantization_config, and refuses every format but FP8 and MXFP4."""
 
 import re
 from typing import Any
@@ -7,16 +7,22 @@ from .config_values import HfConfig, invalid, unsupported
 from .spec import Fp8Checkpoint
 
 _SUPPORTED = (
-    "Supported: FP8 (e4m3) weights, as quant_method fp8 or compressed-tensors. Or serve the "
-    "unquantized model, with --quantization int8 or fp8 if it is too large."
+    "Supported: FP8 (e4m3) weights, as quant_method fp8 or compressed-tensors, and mxfp4 for "
+    "gpt-oss. Or serve the unquantized model, with --quantization int8 or fp8 if it is too large."
 )
 _STRATEGY_BLOCKS = {"tensor": (None, None), "channel": (1, None)}
 
 
+def has_mxfp4_experts(config: HfConfig) -> bool:
+    """Other families lay out MXFP4 in other ways."""
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    return method == "mxfp4" and config.get("model_type") == "gpt_oss"
+
+
 def read_fp8_checkpoint(config: HfConfig) -> Fp8Checkpoint | None:
-    """None for a checkpoint that is not quantized. Raises StartError."""
+    """None for a checkpoint that is not quantized, or is in MXFP4. Raises StartError."""
     quantization = config.get("quantization_config") or config.get("compression_config")
-    if not quantization:
+    if not quantization or has_mxfp4_experts(config):
         return None
     _require(quantization, "quant_method", "fp8", "compressed-tensors")
     read = _read_fp8 if quantization["quant_method"] == "fp8" else _read_compressed_tensors
