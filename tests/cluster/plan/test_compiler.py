@@ -33,6 +33,11 @@ DENSE = {
 }
 EXPERTS = DENSE | {"model_type": "mixtral", "num_local_experts": 4}
 PADDED = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72}
+GEMMA = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 8, "num_hidden_layers": 3}
+GEMMA |= {"sliding_window_pattern": 3}
+QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 16, "full_attention_interval": 2}
+QWEN3_5 |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 VISION = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
 VISION |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48}
 VISION |= {"num_attention_heads": 4}
@@ -47,6 +52,9 @@ MODELS = {
         {"kv_cache_dtype": "fp8"},
     ),
     "expert parallel": (EXPERTS, {"enable_expert_parallel": True}),
+    # Its windowed layers share their cache with the full one.
+    "window": (DENSE | GEMMA, {}),
+    "recurrent": (DENSE | QWEN3_5, {}),
     "padded heads": (DENSE | PADDED | {"intermediate_size": 97}, {}),
     "image encoder": (LLAVA | {"text_config": DENSE, "vision_config": VISION}, {}),
 }
@@ -78,7 +86,9 @@ def shard_bytes(specs, config):
     return sum(prod(shard_shape(spec, shards)) * sizes[spec.dtype] for spec in specs.values())
 
 
-@pytest.fixture(scope="module", params=[2, 4], ids=lambda devices: f"{devices} devices")
+@pytest.fixture(
+    scope="module", params=[2, pytest.param(4, marks=pytest.mark.long)], ids="{} devices".format
+)
 def cpu_programs(request, tmp_path_factory):
     """By model: its config, and each graph that reads weights with its program."""
     configs = {
@@ -120,7 +130,7 @@ def test_devices_exchange_no_weight_and_activations_twice_a_layer(cpu_programs, 
         expected = {
             "embed": [hidden],
             "encode": [],
-            "model": [hidden] * 2 * len(graph.updates),
+            "model": [hidden] * 2 * sum(name.endswith("mlp_norm") for name in graph.reads),
             "logits": [("all-gather", graph.size * decoder.vocab_size)],
         }
         assert collectives(program.text) == expected[graph.kind], graph.label

@@ -12,7 +12,8 @@ from tests.support.deployments import deployment, production_model
 from tests.support.launcher import PODSERVE
 from tests.support.recipes import RECIPES
 
-MODELS = {1: "qwen3-32b", 2: "qwen3-coder-30b-fp8", 3: "qwen3-coder-480b-fp8"}
+MODELS = {1: "qwen3-32b", 2: "qwen3-coder-30b-fp8", 3: "qwen3-coder-480b-fp8", 4: "gemma-4-26b"}
+MODELS |= {5: "qwen3.5-35b", 6: "qwen3.5-35b-fp8", 7: "qwen3.5-397b-fp8"}
 # A child's peak starts at its parent's size, so the command needs a small parent.
 WITH_PEAK_MEMORY = """
 import resource, subprocess, sys
@@ -32,8 +33,11 @@ def test_a_recipe_fits_and_the_largest_of_each_of_its_graphs_is_exported(number)
     report, peak_kib = json.loads(done.stdout), int(done.stderr.splitlines()[-1])
     assert (report["fits"], report["reason"]) == (True, None)
     graphs = {graph["name"] for graph in report["graphs"]}
-    assert {"model[8192]", "check_attention[0]"} <= graphs
-    assert ("check_experts[0]" in graphs) == report["expert_parallel"] == (number > 1)
+    assert f"model[{16384 if number == 7 else 8192}]" in graphs
+    assert f"check_attention[{int(number == 4)}]" in graphs
+    assert ("check_experts[0]" in graphs) == (number > 1)
+    assert ("check_delta_rule[0]" in graphs) == (number > 4)
+    assert report["expert_parallel"] == (number not in (1, 4))
     assert report["kv_cache_dtype"] == "fp8"
     # Of the larger of its two processes, so that both stay under 4 GB.
     assert peak_kib * 1024 < 2e9
@@ -47,6 +51,7 @@ def test_a_recipe_fits_and_the_largest_of_each_of_its_graphs_is_exported(number)
         ("llama-8b", "v6e-1", (1800, 128), 256, 1485),
         ("llama-70b", "v6e-8", (1000, 1000), 128, 443),
         ("qwen3-32b", "v6e-4", (1024, 1024), 256, 531),
+        ("qwen3.8-27b", "v6e-4", (1000, 1000), 128, 624),
         ("qwen3-coder-30b-fp8", "tpu7x-8", (1000, 1000), 64, 1489),
     ],
 )

@@ -31,7 +31,7 @@ CHIPS = {tpu.chip.name: tpu.chip for tpu in SLICES}
 # These are prompts, nothing, a decode with chunks of which one has one token, and decodes alone.
 STEPS = [{0: 127, 1: 7}, {}, {0: 1, 1: 130, 2: 1, 3: 5}, {3: 1, 0: 1, 1: 1, 2: 1}]
 
-attend = jax.jit(paged_attention, donate_argnames="cache")
+attend = jax.jit(paged_attention, donate_argnames="cache", static_argnames="sliding_window")
 
 
 def cache_shape(shapes, layout):
@@ -54,6 +54,7 @@ class Sequences:
         self.dtype, self.page_size, self.tokens = dtype, page_size, tokens
         self.pages = 1 + random.permutation(MAX_SEQS * context // page_size).reshape(MAX_SEQS, -1)
         self.lengths = np.zeros(MAX_SEQS, int)
+        self.sinks = self.window = None
         mixer = AttentionSpec(heads, kv_heads, head_dim, None, fp8_cache=fp8)
         layout = kv_layout(mixer, "tpu", dtype, shards=1)
         shapes = Shapes(num_pages=1 + self.pages.size, page_size=page_size)
@@ -89,15 +90,24 @@ class Sequences:
 
     def plain_attention(self):
         q, k, v = (torch.tensor(np.float32(x)).transpose(1, 2) for x in self.qkv)
+        length = q.shape[2]
+        is_seen = torch.ones(length, length, dtype=bool).tril().triu(1 - (self.window or length))
+        mask = torch.zeros(q.shape[1], length, length + 1)
+        mask[..., :-1].masked_fill_(~is_seen, -torch.inf)
+        # A sink is one more key, of zeros, whose score the mask gives.
+        mask[..., -1] = -torch.inf if self.sinks is None else torch.tensor(self.sinks)[:, None]
+        k, v = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).numpy()
+        return attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).numpy()
 
     def check(self, step, expected):
         """Padded rows go in as NaN and must come out as zeros, and write nowhere."""
         self.lengths[list(step)] += np.array(list(step.values()), int)
         qkv = [self.flatten(x, step, np.nan) for x in self.qkv]
         with interpret_tpu():
-            out, self.cache = map(np.array, attend(*qkv, self.cache, *self.metadata(step)))
+            options = {"sinks": self.sinks, "sliding_window": self.window}
+            results = attend(*qkv, self.cache, *self.metadata(step), **options)
+            out, self.cache = map(np.array, results)
         wanted = self.flatten(expected, step, 0)
         last_digit = float(jnp.finfo(self.dtype).eps)
         np.testing.assert_allclose(np.float32(out), wanted, last_digit, TOLERANCES[self.dtype])
@@ -131,6 +141,22 @@ def test_the_kernel_agrees_with_plain_attention(model):
 )
 def test_the_kernel_agrees_with_plain_attention_on_an_fp8_cache(heads, kv_heads):
     sequences = Sequences(heads, kv_heads, 128, "bfloat16", fp8=True)
+    expected = sequences.plain_attention()
+    for step in [STEPS[0], STEPS[2]]:
+        sequences.check(step, expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "fp8"),
+    [
+        pytest.param((4, 1, 64, "bfloat16"), False, marks=pytest.mark.slow, id="gpt-oss"),
+        pytest.param((2, 1, 256, "bfloat16"), True, marks=pytest.mark.long, id="heads of 256"),
+        pytest.param((2, 1, 512, "bfloat16"), True, marks=pytest.mark.long, id="heads of 512"),
+    ],
+)
+def test_the_kernel_agrees_with_plain_attention_in_a_window_with_sinks(model, fp8):
+    sequences = Sequences(*model, fp8=fp8)
+    sequences.window, sequences.sinks = 37, np.arange(model[0], dtype=np.float32) + 1
     expected = sequences.plain_attention()
     for step in [STEPS[0], STEPS[2]]:
         sequences.check(step, expected)

@@ -7,6 +7,7 @@ import pytest
 
 from podserve.protos.errors import StartError
 from podserve.worker.backend.cpu.backend import CpuBackend
+from podserve.worker.backend.cpu.gated_delta_rule import gated_delta_rule
 from podserve.worker.backend.cpu.grouped_matmul import grouped_matmul
 from podserve.worker.backend.device import Device
 from podserve.worker.backend.tensors import TensorSpec
@@ -14,6 +15,7 @@ from podserve.worker.runner import programs
 from tests.support.engine import Engine, Job, generate, random_ids
 from tests.support.fp8 import fp8_model
 from tests.support.models import (
+    GEMMA4_EXPERTS,
     SMOLLM,
     assert_generated_as_transformers,
     greedy,
@@ -36,12 +38,35 @@ def assert_same(results, expected):
         assert found == pytest.approx(wanted, abs=1e-4)
 
 
-def test_two_devices_give_the_tokens_of_one_and_of_transformers():
+@pytest.fixture(scope="module")
+def on_two():
+    with cpu_devices(2) as run:
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        pytest.param("gemma4_text", GEMMA4_EXPERTS, marks=pytest.mark.slow),
+        # Each device has a copy of the one key head, and two of its three value heads or padding.
+        ("qwen3_5_moe_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 3}),
+        *(
+            pytest.param(family, {}, marks=pytest.mark.long)
+            for family in ("gemma3_text", "gemma4_text", "qwen3_5_text")
+        ),
+        pytest.param("mistral", {"sliding_window": 7}, marks=pytest.mark.long),
+    ],
+)
+def test_windows_and_states_are_cut_by_their_heads(on_two, family, config):
+    model = tiny_model(family, **config)
+    assert_generated_as_transformers(model, on_two(generate, model))
+
+
+def test_two_devices_give_the_tokens_of_one_and_of_transformers(on_two):
     # Tied, with norms on its heads, and with KV heads and a vocabulary that two does not divide.
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3}
     model = tiny_model("qwen3", tie_word_embeddings=True, vocab_size=513, **heads)
-    with cpu_devices(2) as run:
-        results = run(generate, model)
+    results = on_two(generate, model)
     assert_same(results, generate(model))
     assert results[0][1] == greedy(model, random_ids(45), 8)
 
@@ -101,12 +126,12 @@ def check_with_faulty_placement(model, fault, **settings):
         Engine(model, **settings)
 
 
-def ignores_the_second_page(attention, q, k, v, cache, slot_mapping, kv_lens, pages, *rest):
-    return attention(q, k, v, cache, slot_mapping, kv_lens, pages.at[:, 1].set(0), *rest)
+def ignores_the_second_page(attention, q, k, v, cache, slot_mapping, kv_lens, pages, *rest, **kw):
+    return attention(q, k, v, cache, slot_mapping, kv_lens, pages.at[:, 1].set(0), *rest, **kw)
 
 
-def gives_nan(attention, *arguments):
-    out, cache = attention(*arguments)
+def gives_nan(attention, *arguments, **options):
+    out, cache = attention(*arguments, **options)
     return out * float("nan"), cache
 
 
@@ -116,6 +141,20 @@ def check_with_faulty_attention(model, fault, **settings):
     faulty = property(lambda backend: partial(fault, sound.__get__(backend)))
     with mock.patch.object(CpuBackend, "attention_kernel", faulty):
         Engine(model, compile_cache=False, **settings)
+
+
+def ignores_the_window(attention, *arguments, sliding_window):
+    return attention(*arguments)
+
+
+def check_with_faulty_window(_, fault, **settings):
+    check_with_faulty_attention(tiny_model("mistral"), fault, **settings)
+
+
+def check_with_a_state_that_stays_in_its_page(_, fault, **settings):
+    faulty = property(lambda _: lambda *a: fault(*a[:-4], a[-3], *a[-3:]))
+    with mock.patch.object(CpuBackend, "delta_rule_kernel", faulty):
+        Engine(tiny_model("qwen3_5_text"), compile_cache=False, **settings)
 
 
 def check_with_experts_out_of_order(_, fault, **settings):
@@ -131,6 +170,8 @@ def check_with_experts_out_of_order(_, fault, **settings):
         (check_with_faulty_placement, reverses_the_shards, r"placement of .* \[3, 2, 1, 0\]"),
         (check_with_faulty_attention, ignores_the_second_page, "differs from plain attention"),
         (check_with_faulty_attention, gives_nan, "differs from plain attention by nan"),
+        (check_with_faulty_window, ignores_the_window, "differs from plain attention"),
+        (check_with_a_state_that_stays_in_its_page, gated_delta_rule, "from the plain recurrence"),
         (check_with_experts_out_of_order, grouped_matmul, "differs from plain experts"),
     ],
 )

@@ -22,6 +22,8 @@ _CHUNKS = (1, 47)
 _PAGES = ((2, 4), (3, 1))
 # The TPU kernel's softmax in bfloat16 errs by up to 0.08 here, and a wrong key or value by over 1.
 _TOLERANCE = 0.25
+# A window is shortened to this, so that the sequences pass it.
+_MAX_WINDOW = 40
 
 
 def _graph(config: WorkerConfig, number: int) -> Graph:
@@ -30,8 +32,9 @@ def _graph(config: WorkerConfig, number: int) -> Graph:
 
     def attend(resident: Tensors, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         q, k, v, *metadata = inputs
+        sinks, window = _sinks(mixer, q), _window(mixer)
         out, resident["cache"] = backend.attend(
-            q, k, v, resident["cache"], AttentionMetadata(*metadata)
+            q, k, v, resident["cache"], AttentionMetadata(*metadata), sinks, window
         )
         return (out,)
 
@@ -49,9 +52,10 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
     """Feeds two sequences through a small cache, until one has crossed into its second page."""
     graph, shapes = _graph(config, number), _small_pool(config.shapes)
     steps = shapes.page_size // max(_CHUNKS) + 1
-    kv_dtype = FP8 if _mixers(config)[number].fp8_cache else config.dtype
+    mixer = _mixers(config)[number]
+    kv_dtype = FP8 if mixer.fp8_cache else config.dtype
     sequences = [_random_qkv(graph.inputs[:3], steps * chunk, kv_dtype) for chunk in _CHUNKS]
-    expected = tuple(_plain_attention(*qkv) for qkv in sequences)
+    expected = tuple(_plain_attention(mixer, *qkv) for qkv in sequences)
     cache = device.zeros(graph.updates["cache"])
     for step in range(steps):
         qkv = [_tokens_of(step, parts) for parts in zip(*sequences, strict=True)]
@@ -95,10 +99,24 @@ def _random_qkv(specs: tuple[TensorSpec, ...], length: int, kv_dtype: str) -> li
     return [x.to(torch_dtype(specs[0].dtype)) for x in (4 * q, k, v)]
 
 
-def _plain_attention(*qkv: torch.Tensor) -> torch.Tensor:
-    q, k, v = (x.float().transpose(0, 1)[None] for x in qkv)
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return out[0].transpose(0, 1)
+def _window(mixer: AttentionSpec) -> int | None:
+    return mixer.sliding_window and min(mixer.sliding_window, _MAX_WINDOW)
+
+
+def _sinks(mixer: AttentionSpec, q: torch.Tensor) -> torch.Tensor | None:
+    """Of about the size of the best scores."""
+    return torch.arange(q.shape[1], device=q.device).float() % 8 + 4 if mixer.has_sinks else None
+
+
+def _plain_attention(mixer: AttentionSpec, *qkv: torch.Tensor) -> torch.Tensor:
+    length, heads, head_dim = qkv[0].shape
+    q, k, v = (x.float().repeat_interleave(heads // x.shape[1], 1).transpose(0, 1) for x in qkv)
+    distances = torch.arange(length)[:, None] - torch.arange(length)
+    is_seen = (distances >= 0) & (distances < (_window(mixer) or length))
+    scores = (q @ k.mT * head_dim**-0.5).masked_fill(~is_seen, -torch.inf)
+    if (sinks := _sinks(mixer, qkv[0])) is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, length, 1)], dim=-1)
+    return (scores.softmax(-1)[..., :length] @ v).transpose(0, 1)
 
 
 def _tokens_of(step: int, sequences: tuple[torch.Tensor, ...]) -> torch.Tensor:

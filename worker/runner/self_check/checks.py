@@ -2,12 +2,13 @@
 
 from ...backend.device import Device
 from ...config import WorkerConfig
-from . import attention, collectives, experts
+from . import attention, collectives, experts, gated_delta_rule
 from .base import RunGraph
 
 CHECKS = {
     "check_collectives": collectives.CHECK,
     "check_attention": attention.CHECK,
+    "check_delta_rule": gated_delta_rule.CHECK,
     "check_experts": experts.CHECK,
 }
 

@@ -1,11 +1,11 @@
-"""Mixtures of experts as they are served: on prefix hits, through preemption and failover."""
+"""Experts, windows and states as they are served: on prefix hits, in preemption and failover."""
 
 import pytest
 
 from tests.support.engine import random_ids
 from tests.support.launcher import launch
 from tests.support.local_cluster import interrupt, running
-from tests.support.models import GRANITE, greedy, logprobs, tiny_model
+from tests.support.models import GEMMA4_EXPERTS, GRANITE, greedy, logprobs, tiny_model
 
 TOKENS = 40
 PROMPTS = [random_ids(35) + random_ids(length) for length in (3, 11, 20)]
@@ -22,21 +22,38 @@ async def check(cluster, model):
     return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
 
 
+def case(family, pages, *marks, **config):
+    """`pages` are too few for all prompts."""
+    return pytest.param(family, config, pages, marks=marks, id="-".join([family, *config][:2]))
+
+
 @pytest.mark.parametrize(
-    "family",
-    ["granitemoe", *(pytest.param(f, marks=pytest.mark.slow) for f in ("mixtral", "qwen3_moe"))],
+    ("family", "config", "pages"),
+    [
+        case("granitemoe", 9),
+        case("gemma3_text", 17),
+        case("qwen3_5_moe_text", 9),
+        case("gemma4_text", 9, pytest.mark.slow, **GEMMA4_EXPERTS),
+        case("mixtral", 9, pytest.mark.long),
+        case("qwen3_moe", 9, pytest.mark.long),
+        case("mistral", 7, pytest.mark.long, sliding_window=19),
+        case("gemma4_text", 9, pytest.mark.long),
+        case("qwen3_5_text", 9, pytest.mark.long),
+    ],
 )
-async def test_tokens_and_logprobs_stay_those_of_transformers(monkeypatch, family):
+async def test_tokens_and_logprobs_stay_those_of_transformers(monkeypatch, family, config, pages):
     async def replace():
         cluster.start_replica()
 
-    model = tiny_model(family)
+    model = tiny_model(family, **config)
     moved = interrupt(monkeypatch, lambda step: len(step.decode_slots) > 1, replace)
-    settings = {"max_model_len": 96, "num_gpu_blocks_override": 9, "max_num_batched_tokens": 16}
-    async with running(model, **settings) as cluster:
+    settings = {"max_model_len": 96, "max_num_batched_tokens": 16, "mamba_block_size": 32}
+    async with running(model, num_gpu_blocks_override=pages, **settings) as cluster:
         await check(cluster, model)
         assert moved and await cluster.metric("vllm:num_preemptions_total") > 0
-        assert min(await check(cluster, model)) >= 32
+        # A window that three sequences have passed in so small a pool is no longer cached.
+        await cluster.generate("/v1/completions", [{"prompt": PROMPTS[0]}], 1)
+        assert (await check(cluster, model))[0] >= 32
 
 
 @pytest.mark.long
