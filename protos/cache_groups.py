@@ -18,6 +18,11 @@ def pool_sizes(shapes: Shapes) -> dict[int, int]:
     return {MAIN_POOL: shapes.num_pages} | {i: g.num_pages for i, g in groups if g.num_pages}
 
 
+def min_chunk(shapes: Shapes) -> int:
+    """The most tokens of one sequence that cannot be divided between steps."""
+    return shapes.tokens_per_tile if shapes.bidirectional_tiles else 1
+
+
 def max_entries(group: CacheGroup, length: int, chunk: int = 1) -> int:
     """The most entries that a block table has at once, for steps of up to `chunk` tokens.
 
@@ -36,8 +41,9 @@ def max_entries(group: CacheGroup, length: int, chunk: int = 1) -> int:
 def pages_needed(shapes: Shapes, length: int) -> Counter[int]:
     """By pool: the pages with which a sequence of `length` tokens can always go on."""
     needed: Counter[int] = Counter()
+    chunk = min_chunk(shapes)
     for index, group in enumerate(shapes.cache_groups):
-        needed[pool_of(shapes, index)] += group.num_tables * max_entries(group, length)
+        needed[pool_of(shapes, index)] += group.num_tables * max_entries(group, length, chunk)
     return needed
 
 

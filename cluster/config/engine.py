@@ -110,7 +110,7 @@ def build_engine_config(settings: Settings) -> EngineConfig:
     chat_template = _chat_template(settings.chat_template)
     compile_cache = make_compile_cache_config(settings)
     files, config, spec = read_model(settings)
-    if settings.mm_processor_kwargs and spec.vision is None:
+    if settings.mm_processor_kwargs and not spec.has_processor:
         raise StartError(
             f"--mm-processor-kwargs is for images, which {settings.shown_model} cannot take."
         )
@@ -150,6 +150,8 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
         files = replace(files, weights_name=_weights_name(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartError(f"config.json is not valid: {error}.") from None
+    if not settings.takes_images:
+        spec = replace(spec, vision=None, skipped_vision=spec.vision)
     return files, config, with_kv_cache_dtype(settings, spec)
 
 

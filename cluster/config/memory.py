@@ -98,14 +98,25 @@ def _program_allowance(shapes: Shapes) -> int:
 def _scratch_allowance(spec: ModelSpec, parallel_config: ParallelConfig, shapes: Shapes) -> int:
     """Room for the activations of the largest step, and for eight arrays of its logits.
 
-    Each logits processor makes a new array, and two steps are in flight.
+    Each logits processor makes a new array, and two steps are in flight. The image encoder runs
+    by itself, in the same room.
     """
     decoder = spec.decoder
     mlps = {layer.mlp for layer in decoder.layers}
     mlp = max(_mlp_activations(each, decoder.hidden_size, parallel_config) for each in mlps)
     activations = shapes.token_buckets[-1] * (4 * decoder.hidden_size + mlp) * 4
     logits = 0 if spec.pooling else shapes.row_buckets[-1] * decoder.vocab_size * 4
-    return 256 * _MIB + activations + 8 * logits
+    return 256 * _MIB + max(
+        activations + 8 * logits, _encoder_scores(spec, parallel_config, shapes)
+    )
+
+
+def _encoder_scores(spec: ModelSpec, parallel_config: ParallelConfig, shapes: Shapes) -> int:
+    """The bytes of a tower's attention scores, in float32 and in the model's dtype."""
+    if spec.vision is None:
+        return 0
+    scores = shapes.tile_buckets[-1] * spec.vision.num_heads * spec.vision.patches_per_side**4
+    return scores * (4 + ITEM_BYTES[parallel_config.dtype])
 
 
 def _mlp_activations(mlp: MlpSpec, hidden_size: int, parallel_config: ParallelConfig) -> int:

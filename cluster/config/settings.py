@@ -270,13 +270,19 @@ class Settings(BaseModel):
     limit_mm_per_prompt: Annotated[dict[str, int], values.media_limits] = _flag(
         {}, _CHAT, 'The most images in a request, such as {"image": 2}.', "16"
     )
-    language_model_only: bool = _flag(False, _CHAT, "Refuse images, as a limit of 0 does.")
+    language_model_only: bool = _flag(
+        False, _CHAT, "Load no image encoder and refuse images, as a limit of 0 does."
+    )
     mm_processor_kwargs: Json = _flag(
         {}, _CHAT, 'Arguments for the image processor, such as {"do_image_splitting": false}.'
     )
     allowed_media_domains: Annotated[list[Text], many] = _flag(
         [], _CHAT, "The only hosts that images are fetched from, private or not.", "any public host"
     )
+
+    @property
+    def takes_images(self) -> bool:
+        return not self.language_model_only and self.limit_mm_per_prompt.get("image") != 0
 
     @property
     def shown_model(self) -> str:

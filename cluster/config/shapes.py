@@ -147,9 +147,7 @@ class Sizer:
     def shapes(self, context: int) -> Shapes:
         """The table for `context`, whether or not that fits."""
         settings, defaults = self.settings, _DEFAULTS[self.parallel_config.device]
-        budget = settings.max_num_batched_tokens
-        budget = budget or max(defaults.max_num_batched_tokens, settings.max_num_seqs or 0)
-        seqs = settings.max_num_seqs or min(defaults.max_num_seqs, budget)
+        seqs, budget = self._step_limits()
         page_size = self._page_size(context, seqs, budget)
         shapes = Shapes(
             token_buckets=self._token_buckets(budget),
@@ -168,6 +166,7 @@ class Sizer:
             # A run of the encoder takes tiles of one image.
             shapes.tile_buckets.extend(defaults.tile_buckets if vision.is_tiled else [1])
             shapes.tokens_per_tile = vision.tokens_per_tile
+            shapes.bidirectional_tiles = vision.is_bidirectional
             tokens = max(2 * context, _CACHED_IMAGE_TOKENS)
             shapes.num_cached_tiles = 1 + -(-tokens // vision.tokens_per_tile)
         groups = make_cache_groups(settings, self.spec.decoder, self.parallel_config, shapes)
@@ -187,8 +186,29 @@ class Sizer:
             total = machine_memory()
         return int(total * self.settings.gpu_memory_utilization)
 
+    def _step_limits(self) -> tuple[int, int]:
+        """The most sequences in a step, and the most tokens. Raises StartError."""
+        settings, defaults = self.settings, _DEFAULTS[self.parallel_config.device]
+        asked, vision = settings.max_num_batched_tokens, self.spec.vision
+        budget = asked or max(defaults.max_num_batched_tokens, settings.max_num_seqs or 0)
+        seqs = settings.max_num_seqs or min(defaults.max_num_seqs, budget)
+        if not (vision and vision.is_bidirectional):
+            return seqs, budget
+        tile = vision.tokens_per_tile
+        if budget >= (least := tile + seqs - 1):
+            return seqs, budget
+        if not asked:
+            return seqs, self._token_buckets(least)[-1]
+        least = tile + (settings.max_num_seqs or defaults.max_num_seqs) - 1
+        fewer = f", --max-num-seqs {asked - tile + 1}" if asked >= tile else ""
+        raise StartError(
+            f"--max-num-batched-tokens {asked} is too low. The {tile} tokens of an image attend to "
+            f"each other, so one step must hold them beside a token of {least - tile} other "
+            f"sequences. Use {least} or more{fewer} or --language-model-only."
+        )
+
     def _encoder_notices(self) -> list[str]:
-        if not self.spec.has_unsupported_encoders or self.settings.language_model_only:
+        if not self.spec.has_unsupported_encoders or not self.settings.takes_images:
             return []
         return [
             f"The encoders of {self.spec.model_type} are not implemented, so it takes text alone, "

@@ -46,6 +46,13 @@ class Tiler:
             self._text_processor = Idefics3Processor(
                 self._processor, tokenizer, vision.tokens_per_tile
             )
+        elif vision.family == "gemma3":
+            if options.get("do_pan_and_scan"):
+                raise StartError(
+                    "--mm-processor-kwargs has do_pan_and_scan, which is not implemented. Without "
+                    "it, each image is resized to one tile."
+                )
+            self._options |= {"do_pan_and_scan": False}
         try:
             self.normalization = _normalization(self._processor.to_dict() | options)
             for size in ((64, 24), (24, 64)):

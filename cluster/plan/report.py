@@ -5,7 +5,14 @@ from dataclasses import asdict, dataclass, replace
 from math import floor
 from typing import Any
 
-from ...protos.cache_groups import kv_tokens, max_concurrency, max_entries, pool_of, pool_sizes
+from ...protos.cache_groups import (
+    kv_tokens,
+    max_concurrency,
+    max_entries,
+    min_chunk,
+    pool_of,
+    pool_sizes,
+)
 from ...protos.errors import StartError
 from ...protos.shapes_pb2 import CacheGroup, Shapes
 from ...worker.backend.cache_layout import layer_caches
@@ -219,7 +226,8 @@ def _group_memories(
             pool=pool,
             pages=pool_sizes(shapes)[pool] - 1,
             bytes=memory.pools(shapes)[pool],
-            pages_per_request=group.num_tables * max_entries(group, shapes.max_model_len),
+            pages_per_request=group.num_tables
+            * max_entries(group, shapes.max_model_len, min_chunk(shapes)),
         )
 
 

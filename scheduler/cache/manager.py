@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...protos.cache_groups import MAIN_POOL, pool_of, pool_sizes
+from ...protos.cache_groups import MAIN_POOL, min_chunk, pool_of, pool_sizes
 from ...protos.shapes_pb2 import CacheGroup, Shapes
 from ...protos.worker_pb2 import Step
 from ..requests.sequence import Sequence
@@ -51,7 +51,7 @@ class KvCacheManager:
             if group.kind == CacheGroup.FULL:
                 self._radix = RadixCache(pool, group.page_size)
             elif group.kind == CacheGroup.WINDOW:
-                self.windows.append(WindowCache(index, group, pool))
+                self.windows.append(WindowCache(index, group, pool, min_chunk(shapes)))
             else:
                 self._states = StateCache(index, group, pool)
                 self.windows.append(self._states)
@@ -126,14 +126,17 @@ class KvCacheManager:
         """The positions, ascending, that no chunk of its prefill may cross."""
         if self._states is None:
             return []
-        return self._states.snapshot_positions(
+        positions = self._states.snapshot_positions(
             match.num_tokens, match.num_shared, sequence.prefill_length(), self._token_budget
         )
+        return [each for each in positions if not sequence.tile_around(each)]
 
     def extend(self, tables: BlockTables, slot: int, start: int, end: int, step: Step) -> int:
         """Takes window pages and states for these tokens. Returns how many it had room for."""
         for cache, table in tables.windows:
             end = cache.reachable(table, end)
+        if tables.sequence.images:
+            end = max(tables.sequence.tile_around(end).start, start)
         if end > start:
             for cache, table in tables.windows:
                 cache.extend(table, slot, start, end, step)

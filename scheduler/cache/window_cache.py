@@ -50,12 +50,14 @@ class WindowTable:
 
 
 class WindowCache:
-    def __init__(self, index: int, group: CacheGroup, pool: BlockPool) -> None:
+    def __init__(self, index: int, group: CacheGroup, pool: BlockPool, min_chunk: int = 1) -> None:
+        """`min_chunk` is how many tokens of an image may have to run in one step."""
         self.pool = pool
         self.group = group
         self.page_size = group.page_size
         self.num_tables = group.num_tables
         self._index = index
+        self._min_chunk = min_chunk
         self._cached: dict[bytes, Block] = {}
         # How many earlier tokens a token needs.
         self._look_back = group.window - 1
@@ -74,7 +76,8 @@ class WindowCache:
         """Cached blocks count too: while another sequence holds one, passing it frees nothing."""
         length = sequence.prefill_length()
         ahead = -(-length // self.page_size) - self._first_needed(num_cached)
-        return min(ahead, max_entries(self.group, length)) * self.num_tables
+        chunk = self._min_chunk if sequence.images else 1
+        return min(ahead, max_entries(self.group, length, chunk)) * self.num_tables
 
     def pages_promised(self, table: WindowTable) -> int:
         """What a prefilling sequence has reserved, and does not hold."""

@@ -63,6 +63,15 @@ class RunningSequence:
                 break
         return max(end - self._num_computed, 0)
 
+    def min_chunk_length(self) -> int:
+        """Of its next chunk, which must reach the end of any bidirectional tile that it enters."""
+        return self.sequence.tile_around(self._num_computed + 1).stop - self._num_computed
+
+    def max_chunk_length(self, limit: int) -> int:
+        """Of its next chunk, if that may have `limit` of its runnable tokens."""
+        end = self.sequence.tile_around(self._num_computed + limit).start
+        return max(end - self._num_computed, 0)
+
     def mark_sent(self, step_number: int) -> None:
         self.admission_step = step_number
 

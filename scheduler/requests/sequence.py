@@ -142,6 +142,19 @@ class Sequence:
             return self.prompt_logprobs_start - 1
         return len(self._tokens) - 1
 
+    def tile_around(self, position: int) -> range:
+        """The bidirectional tile that a chunk would cut by ending at `position`.
+
+        If there is none, it is the empty range at `position`.
+        """
+        if self._shapes.bidirectional_tiles:
+            size = self._shapes.tokens_per_tile
+            for _, starts in self.images:
+                for start in starts:
+                    if start < position < start + size:
+                        return range(start, start + size)
+        return range(position, position)
+
     def cache_key(self) -> bytes:
         """Bytes that decide the KV of its tokens, TOKEN_BYTES for each.
 

@@ -32,4 +32,7 @@ def _image_error(sequence: Sequence, shapes: Shapes) -> str | None:
             end = start + shapes.tokens_per_tile
     if end > sequence.prompt_length:
         return f"an image ends at position {end}, past the prompt"
+    # The prompt's last token may be held back for a grammar, or never run at all.
+    if end == sequence.prompt_length and shapes.bidirectional_tiles:
+        return "the prompt ends with an image's tile, which this model needs a token after"
     return None

@@ -103,6 +103,13 @@ class StepBuilder:
         used = 0
         for index, running in enumerate(replica.prefilling[:]):
             length = min(runnable[index], total - used)
+            if length and running.images:
+                if not used and length < (least := running.min_chunk_length()):
+                    # The first chunk takes a larger bucket, or its tile might wait for ever.
+                    bucket = bucket_for(num_decodes + least, self._token_buckets)
+                    total = min(wanted, bucket - num_decodes)
+                    length = min(runnable[index], total)
+                length = running.max_chunk_length(length)
             if length and replica.kv_cache.windows:
                 start, tables = running.num_computed_tokens(), running.block_tables
                 length = replica.kv_cache.extend(tables, running.slot, start, start + length, step)

@@ -29,18 +29,23 @@ def add_random_groups(shapes, random: Random) -> None:
         owner.num_pages = 1 + round(pages * random.choice([1, 1.5, 3, 20]))
 
 
-def random_deployment(seed: int, replicas: int, hybrid=False) -> Simulation:
+def random_deployment(seed: int, replicas: int, hybrid=False, bidirectional=False) -> Simulation:
     random = Random(seed)
     context, page_size = random.choice([48, 100, 129]), random.choice([1, 3, 4, 16])
     one_request = -(-context // page_size)
+    budget, gap = random.choice([5, 16, 48, 93, 317]), random.choice([0, 0, 50])
+    seqs = random.choice([1, 3, 8, 21])
+    tile = random.choice([2, 6, 17, 33]) if bidirectional else 6
     shapes = make_shapes(
-        budget=random.choice([5, 16, 48, 93, 317]),
-        gap=random.choice([0, 0, 50]),
-        seqs=random.choice([1, 3, 8, 21]),
+        budget=max(budget, tile + seqs - 1) if bidirectional else budget,
+        gap=gap,
+        seqs=seqs,
         context=context,
         page_size=page_size,
         pages=round(one_request * random.choice([1, 1.5, 3, 20])),
-        cached_tiles=random.choice([0, 0, 1, 3, 9]),
+        cached_tiles=random.choice([1, 2, 3] if bidirectional else [0, 0, 1, 3, 9]),
+        tile_tokens=tile,
+        bidirectional=bidirectional,
     )
     if hybrid:
         add_random_groups(shapes, random)
@@ -95,10 +100,8 @@ def disturb(simulation: Simulation, rate: float) -> None:
             simulation.restart_scheduler()
 
 
-def run(
-    seed: int, replicas: int, ticks: int, arrivals: float, faults: float, hybrid=False
-) -> Counter:
-    simulation = random_deployment(seed, replicas, hybrid)
+def run(seed: int, replicas: int, ticks: int, arrivals: float, faults: float, **kind) -> Counter:
+    simulation = random_deployment(seed, replicas, **kind)
     for _ in range(ticks):
         come_and_go(simulation, arrivals)
         disturb(simulation, faults)
@@ -129,6 +132,15 @@ def test_windows_and_states_lose_nothing_to_faults():
     assert sum(runs, Counter())["failovers"] > 30
 
 
+def test_no_chunk_ends_inside_a_bidirectional_tile_and_every_request_ends():
+    runs = (
+        run(seed, 1 + seed % 2, 120, 0.25, 0.01, hybrid=seed % 4, bidirectional=True)
+        for seed in range(500, 516)
+    )
+    seen = sum(runs, Counter())
+    assert min(seen[name] for name in ("preemptions", "cached_tokens", "images")) > 20
+
+
 def test_few_replicas_lose_nothing_to_faults():
     seen = sum((run(seed, 1 + seed % 3, 200, 0.15, 0.02) for seed in range(100, 125)), Counter())
     assert seen["failovers"] > 50
@@ -145,4 +157,4 @@ def test_64_replicas_lose_nothing_to_faults():
 def test_64_replicas_lose_nothing_for_long(seed):
     assert run(seed, 64, 1000, 4, 0.15)["failovers"]
     for small in range(seed * 100, seed * 100 + 25):
-        run(small, 1 + small % 3, 300, 0.2, 0.015, hybrid=small % 2)
+        run(small, 1 + small % 3, 300, 0.2, 0.015, hybrid=small % 2, bidirectional=small % 5 < 2)

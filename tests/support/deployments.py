@@ -86,12 +86,15 @@ _QWEN3_5_35B = _decoder("", 40, 2048, None, 16, 2, 248320, 262144, **_QWEN3_5)
 _QWEN3_5_397B = _decoder("", 60, 4096, None, 32, 2, 248320, 262144, **_QWEN3_5)
 _QWEN3_5_397B |= {"linear_num_value_heads": 64, "num_experts": 512, "num_experts_per_tok": 10}
 _QWEN3_5_397B |= {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
+_SIGLIP = {"model_type": "siglip_vision_model", "num_hidden_layers": 27, "hidden_size": 1152}
+_SIGLIP |= {"intermediate_size": 4304, "num_attention_heads": 16, "vision_use_head": False}
+_SIGLIP |= {"image_size": 896, "patch_size": 14}
 # All of its sizes are the defaults of transformers.
 _GPT_OSS_120B = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
 _GPT_OSS_120B |= {"quantization_config": {"quant_method": "mxfp4"}}
 _CONFIGS = {
     "gpt-oss-120b": _GPT_OSS_120B,
-    "gemma-3-27b": _multimodal("gemma3", _GEMMA3_27B, tied=True),
+    "gemma-3-27b": _multimodal("gemma3", _GEMMA3_27B, tied=True) | {"vision_config": _SIGLIP},
     "gemma-4-26b": _multimodal("gemma4", _GEMMA4_26B, tied=True),
     "gemma-4-31b": _multimodal("gemma4", _GEMMA4_31B, tied=True),
     "qwen3.8-27b": _multimodal("qwen3_5", _QWEN3_8_27B),

@@ -22,7 +22,15 @@ BROKEN_GRAMMAR = "broken"
 
 
 def make_shapes(
-    budget=64, seqs=8, context=256, page_size=4, pages=None, gap=0, cached_tiles=0, tile_tokens=6
+    budget=64,
+    seqs=8,
+    context=256,
+    page_size=4,
+    pages=None,
+    gap=0,
+    cached_tiles=0,
+    tile_tokens=6,
+    bidirectional=False,
 ) -> Shapes:
     buckets = [16]
     while buckets[-1] < budget:
@@ -41,6 +49,7 @@ def make_shapes(
         pages_per_slot=pages_per_slot,
         tokens_per_tile=tile_tokens if cached_tiles else 0,
         num_cached_tiles=cached_tiles and cached_tiles + 1,
+        bidirectional_tiles=bidirectional,
         cache_groups=[CacheGroup(page_size=page_size, num_tables=1)],
     )
 
@@ -241,6 +250,9 @@ class StandInModel:
     def _image_inputs(self, step: Step) -> dict[int, int]:
         inputs = {}
         for span in step.image_spans:
+            if self.shapes.bidirectional_tiles:
+                left = self.shapes.tokens_per_tile - span.cache_row % self.shapes.tokens_per_tile
+                assert span.length == left, "a chunk ends inside a bidirectional tile"
             for index in range(span.length):
                 tile, offset = divmod(span.cache_row + index, self.shapes.tokens_per_tile)
                 inputs[span.batch_offset + index] = _embedding(*self._tiles[tile], offset)

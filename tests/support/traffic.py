@@ -33,6 +33,8 @@ def submit_random(simulation: Simulation) -> None:
     parts = [list(range(random.randrange(3), 40))[: random.choice([0, 8, 17, 40])]]
     while shapes.num_cached_tiles and random.random() < 0.4:
         parts += [picture(), text(random.choice([0, 3]))]
+    if shapes.bidirectional_tiles:
+        parts.append([7])
     fields = with_images(simulation, *parts, text(random.choice([0, 6, limit // 2])))
     if simulation.clients and random.random() < 0.25:
         # The next turn of a conversation, or the same request again.

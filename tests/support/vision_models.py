@@ -2,6 +2,7 @@
 
 import atexit
 import base64
+import json
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -28,6 +29,12 @@ PARTS_TEMPLATE = (
     "{% elif part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}<end_of_utterance>"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+# Gemma 3's in small. An image's line feeds follow that of the role.
+GEMMA3_TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role + '\\n' }}{% for part in m.content %}"
+    "{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}model{{ '\\n' }}{% endif %}"
+)
 
 _SPECIAL = ["<s>", "</s>", "<image>", "<fake_token_around_image>", "<global-img>"]
 _SPECIAL += ["<end_of_utterance>", *(f"<row_{r}_col_{c}>" for r in (1, 2, 3) for c in (1, 2, 3))]
@@ -53,6 +60,11 @@ def tiny_llava(side=336, **config):
 def tiny_idefics3(**config):
     """Tiles of 32 pixels and 4 tokens. A square picture has 3 x 3 tiles and one overview."""
     return _cached(_write_idefics3, **config)
+
+
+def tiny_gemma3():
+    """An image is 16 tokens, which is more than the window. Its template is in the older file."""
+    return _cached(_write_gemma3)
 
 
 def _write_llava(folder, side, **config):
@@ -91,28 +103,53 @@ def _write_idefics3(folder, **config):
     ).save_pretrained(folder)
 
 
-def _save_random(model, folder):
+def _write_gemma3(folder):
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    # As in Gemma's vocabulary, a run of line feeds is one token.
+    merges = [("Ċ", "Ċ"), ("ĊĊ", "Ċ"), ("ĊĊ", "ĊĊ")]
+    tokenizer = _tokenizer(merges, extra_special_tokens=marks | {"image_token": "<image>"})
+    tokenizer.backend_tokenizer.pre_tokenizer.use_regex = False
+    text = _TEXT | {"model_type": "gemma3_text", "vocab_size": len(tokenizer), "head_dim": 16}
+    text |= {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
+    tower = {"num_hidden_layers": 2, "image_size": 64, "patch_size": 8, "vision_use_head": False}
+    config = transformers.Gemma3Config(
+        vision_config=_SIZES | tower,
+        text_config=text | {"query_pre_attn_scalar": 24, "final_logit_softcapping": 2.0},
+        mm_tokens_per_image=16,
+        image_token_index=_IMAGE_TOKEN,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+    )
+    _save_random(transformers.Gemma3ForConditionalGeneration(config), folder, embedding_scale=0.1)
+    images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
+    transformers.Gemma3Processor(images, tokenizer, image_seq_length=16).save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": GEMMA3_TEMPLATE}))
+
+
+def _save_random(model, folder, embedding_scale=1.0):
     """A fresh model's norms are 1 and its biases 0, which would hide a mistake in either."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 1:
             weight.data = 0.2 * noise + name.endswith("weight")
+        elif "embed_tokens" in name:
+            weight.data = embedding_scale * noise
         else:
-            weight.data = noise if "embed_tokens" in name else 1.5 * noise / noise[0].numel() ** 0.5
+            weight.data = 1.5 * noise / noise[0].numel() ** 0.5
     model.save_pretrained(folder)
 
 
-def _tokenizer():
+def _tokenizer(merges=(), **options):
     """A token for each byte. Like Llama's, it puts BOS first."""
-    tokens = _SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
+    tokens = _SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + [*map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, list(merges)))
     backend.add_special_tokens(_SPECIAL)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     backend.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", **options
     )
 
 

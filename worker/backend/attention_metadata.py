@@ -41,9 +41,10 @@ class RecurrentMetadata(NamedTuple):
 
 
 def metadata_specs(seqs: int, tokens: int, table_width: int) -> dict[str, TensorSpec]:
-    """For the fields of both."""
+    """For the fields of both, and for `lookahead`: how many later tokens each token attends to."""
     sizes = {
         "slot_mapping": (tokens,),
+        "lookahead": (tokens,),
         "page_indices": (seqs, table_width),
         "cu_q_lens": (seqs + 1,),
         "num_seqs": (1,),

@@ -46,7 +46,7 @@ class Backend(ABC):
     def attention_kernel(self) -> Callable[..., Any]:
         """A JAX function for one device, from (q, k, v, cache, *metadata) to (output, cache).
 
-        It also takes `sinks` and `sliding_window`.
+        It also takes `sinks`, `sliding_window`, `lookahead` and `tile_tokens`.
         """
 
     @property
@@ -102,14 +102,17 @@ class Backend(ABC):
         metadata: AttentionMetadata,
         sinks: torch.Tensor | None = None,
         sliding_window: int | None = None,
+        lookahead: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Writes k and v to the cache and attends, each device for its own heads.
 
         q, k, v: [tokens, heads, head_dim]. Gives the output, shaped like q, and the cache.
+        lookahead: [tokens], how many later tokens each attends to: the rest of its image tile.
         """
-        optional = () if sinks is None else (sinks,)
-        kernel = self._sharded_attention(sliding_window, bool(optional))
-        out, cache = call_jax(kernel, q, k, v, cache, *metadata, *optional)
+        given = {"sinks": sinks, "lookahead": lookahead}
+        optional = {name: each for name, each in given.items() if each is not None}
+        kernel = self._sharded_attention(sliding_window, tuple(optional))
+        out, cache = call_jax(kernel, q, k, v, cache, *metadata, *optional.values())
         return out, cache
 
     def gated_delta_rule(
@@ -139,10 +142,20 @@ class Backend(ABC):
         kernel = self._sharded_experts(specs, activation)
         return call_jax(kernel, x, topk_ids, topk_weights, *tensors)[0]
 
-    def _shard_attention(self, sliding_window: int | None, has_sinks: bool) -> Kernel:
-        attend = partial(self.attention_kernel, sliding_window=sliding_window)
-        metadata = [None] * len(AttentionMetadata._fields)
-        return self._shard(attend, [1, 1, 1, 2, *metadata, *[0] * has_sinks], [1, 2])
+    def _shard_attention(self, sliding_window: int | None, optional: tuple[str, ...]) -> Kernel:
+        sizes = {
+            "sliding_window": sliding_window,
+            "tile_tokens": self.config.shapes.tokens_per_tile,
+        }
+        kernel = partial(self.attention_kernel, **sizes)
+        cuts = [1, 1, 1, 2, *[None] * len(AttentionMetadata._fields)]
+
+        def paged_attention(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+            named = dict(zip(optional, arguments[len(cuts) :], strict=True))
+            return kernel(*arguments[: len(cuts)], **named)
+
+        optional_cuts = ({"sinks": 0, "lookahead": None}[name] for name in optional)
+        return self._shard(paged_attention, [*cuts, *optional_cuts], [1, 2])
 
     def _shard_delta_rule(self) -> Kernel:
         kernel, count = self.delta_rule_kernel, len(DeltaNetInputs._fields)

@@ -42,8 +42,9 @@ class LayerGraphs:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._config = backend, backend.config
         self._spec = spec = backend.config.spec.decoder
-        self.caches = layer_caches(spec, self._config.shapes, self._config.layers)
-        self._keys = {index: input_keys(spec, index, each) for index, each in self.caches.items()}
+        shapes = backend.config.shapes
+        self.caches = layer_caches(spec, shapes, self._config.layers)
+        self._keys = {i: input_keys(spec, shapes, i, each) for i, each in self.caches.items()}
         self._plan = cache(self._make_plan)
         self._weights = cache(self._layer_weights)
 

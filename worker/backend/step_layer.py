@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...protos.shapes_pb2 import Shapes
 from ..models.layers.context import DeltaNetInputs
 from ..models.spec import AttentionSpec, DecoderSpec, LayerSpec, MoeSpec
 from .attention_metadata import AttentionMetadata, RecurrentMetadata
@@ -17,12 +18,16 @@ from .tensors import Tensors, TensorSpec
 InputKey = tuple[str, *tuple[int, ...]]
 
 
-def input_keys(decoder: DecoderSpec, index: int, cache: LayerCache) -> list[InputKey]:
+def input_keys(
+    decoder: DecoderSpec, shapes: Shapes, index: int, cache: LayerCache
+) -> list[InputKey]:
     """What a layer needs of a step."""
     mixer, group = decoder.layers[index].mixer, cache.group
     shared: list[InputKey] = [("kv_lens", group), ("cu_q_lens",), ("num_seqs",)]
     if not isinstance(mixer, AttentionSpec):
         return [("read_pages", group), ("write_pages", group), *shared]
+    if shapes.bidirectional_tiles:
+        shared.append(("lookahead",))
     return [
         ("rotary", decoder.ropes.index(mixer.rope)),
         ("slot_mapping", group, cache.table),
@@ -56,7 +61,7 @@ class StepLayer:
         metadata = AttentionMetadata(*map(self.inputs.__getitem__, AttentionMetadata._fields))
         cache, window = f"{self.cache_owner}.cache", self.spec.mixer.sliding_window
         out, self.resident[cache] = self.backend.attend(
-            q, k, v, self.resident[cache], metadata, sinks, window
+            q, k, v, self.resident[cache], metadata, sinks, window, self.inputs.get("lookahead")
         )
         return out
 

@@ -8,6 +8,7 @@ from ...protos.errors import StartError
 from .config_values import HfConfig, unsupported
 from .families import (
     gemma3,
+    gemma3_vision,
     gemma4,
     gpt_oss,
     granite_moe,
@@ -48,7 +49,7 @@ _VISION_FAMILIES: dict[str, Callable[[HfConfig, DecoderSpec], ModelSpec]] = {
     "llava": llava.read_model,
     "idefics3": idefics3.read_model,
     "smolvlm": idefics3.read_model,
-    "gemma3": text_only.read_model,
+    "gemma3": gemma3_vision.read_model,
     "gemma4": text_only.read_model,
     "qwen3_5": text_only.read_model,
     "qwen3_5_moe": text_only.read_model,

@@ -252,10 +252,14 @@ class VisionSpec:
     # LLaVA's has two layers.
     projector_activation: str = "gelu"
     projector_bias: bool = False
-    # That of Idefics3 has one, and merges a square of patches with this side into each token.
+    # Those of Idefics3 and Gemma 3 merge a square of patches with this side into each token.
     shuffle: int = 1
     # Whether an image may be cut into several tiles.
     is_tiled: bool = False
+    # Whether the decoder lets a tile's tokens attend to each other in both directions.
+    is_bidirectional: bool = False
+    # Gemma 3's tokens for the start and the end of an image.
+    boundary_token_ids: tuple[int, int] | None = None
 
     @property
     def patches_per_side(self) -> int:
@@ -271,3 +275,10 @@ class ModelSpec:
     pooling: PoolingSpec | None = None
     # Whether the checkpoint has encoders of images or audio that are not implemented.
     has_unsupported_encoders: bool = False
+    # In place of `vision`, if the server is to take no images. It is not loaded.
+    skipped_vision: VisionSpec | None = None
+
+    @property
+    def has_processor(self) -> bool:
+        """Whether chats are rendered as by a vision model's processor."""
+        return bool(self.vision or self.skipped_vision)

@@ -7,12 +7,12 @@ from ...protos.worker_pb2 import Encode
 from ..backend.tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 from ..config import WorkerConfig
 from ..models.spec import VisionSpec
-from ..models.vision import idefics3, llava
+from ..models.vision import gemma3, idefics3, llava
 from ..models.vision.weights import encoder_weights
 from .buffers import HostBuffers
 from .pixels import Pixels
 
-_ENCODERS = {"llava": llava.encode, "idefics3": idefics3.encode}
+_ENCODERS = {"llava": llava.encode, "idefics3": idefics3.encode, "gemma3": gemma3.encode}
 
 
 def encoder_graph(config: WorkerConfig, tiles: int, image_cache: dict[str, StateSpec]) -> Graph:

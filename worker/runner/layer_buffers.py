@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...protos.shapes_pb2 import CacheGroup
+from ...protos.worker_pb2 import Step
 from ..backend.attention_metadata import table_width
 from ..backend.layer_graphs import LayerGraphs
 from ..backend.step_layer import InputKey
@@ -14,7 +15,7 @@ from .buffers import HostBuffers, ScheduledSequences, pad
 from .input_batch import InputBatch
 
 _Inputs = Iterator[tuple[InputKey, np.ndarray]]
-_BY_TOKEN = ("rotary", "slot_mapping")
+_BY_TOKEN = ("rotary", "slot_mapping", "lookahead")
 
 
 class LayerBuffers:
@@ -28,21 +29,23 @@ class LayerBuffers:
         }
 
     def prepare(
-        self, bucket: int, seqs: ScheduledSequences, batch: InputBatch
+        self, step: Step, seqs: ScheduledSequences, batch: InputBatch
     ) -> dict[InputKey, np.ndarray]:
         """Those that the stage's layers take, each padded."""
         inputs, tokens = {}, seqs.lengths.sum()
-        for key, values in self._values(seqs, batch):
+        for key, values in self._values(step, seqs, batch):
             if (buffer := self._buffers.get(key)) is not None:
-                part = buffer[:bucket] if key[0] in _BY_TOKEN else buffer
+                part = buffer[: step.token_bucket] if key[0] in _BY_TOKEN else buffer
                 inputs[key] = pad(part, values, tokens if key[0] == "cu_q_lens" else 0)
         return inputs
 
-    def _values(self, seqs: ScheduledSequences, batch: InputBatch) -> _Inputs:
+    def _values(self, step: Step, seqs: ScheduledSequences, batch: InputBatch) -> _Inputs:
         owners = np.repeat(seqs.slots, seqs.lengths)
         positions = np.arange(len(owners)) + np.repeat(seqs.positions - seqs.offsets, seqs.lengths)
         yield ("cu_q_lens",), seqs.offsets
         yield ("num_seqs",), np.array([len(seqs.slots)])
+        if ("lookahead",) in self._buffers:
+            yield ("lookahead",), _lookahead(step)
         for number, table in enumerate(self._rotary_tables):
             yield ("rotary", number), table[positions]
         for index, (group, width) in enumerate(self._groups):
@@ -54,6 +57,14 @@ class LayerBuffers:
             page_numbers, within = np.divmod(positions, group.page_size)
             for number, pages in enumerate(tables[:, owners, page_numbers]):
                 yield ("slot_mapping", index, number), pages * group.page_size + within
+
+
+def _lookahead(step: Step) -> np.ndarray:
+    """For each token, how many tokens of its tile come after it."""
+    counts = np.zeros(step.token_bucket, np.int32)
+    for span in step.image_spans:
+        counts[span.batch_offset : span.batch_offset + span.length] = np.arange(span.length)[::-1]
+    return counts
 
 
 def _reads(

@@ -87,7 +87,7 @@ class ModelRunner:
             hidden = self._embed(step, seqs)
         else:
             hidden = self.programs.device.upload(incoming)
-        inputs = self.layer_buffers.prepare(step.token_bucket, seqs, self.input_batch)
+        inputs = self.layer_buffers.prepare(step, seqs, self.input_batch)
         pending.hidden = hidden = self.programs.run_layers(step.token_bucket, hidden, inputs)
         self.input_batch.advance(seqs.slots, seqs.ends)
         if self.sampler:

@@ -73,7 +73,7 @@ class Fingerprint:
             "Q": settings.quantization,
             "S": settings.seed,
             "R": settings.reasoning_parser,
-            "I": _image_processor(engine_config) if engine_config.spec.vision else None,
+            "I": _image_processor(engine_config) if engine_config.spec.has_processor else None,
             "E": _pooling(engine_config.spec.pooling),
             "P": settings.tool_call_parser,
             "M": shapes.max_model_len,
@@ -136,7 +136,7 @@ def _template_sources(engine_config: EngineConfig) -> list[ModelFiles]:
     """A vision model's processor has a template of its own, which stays with the model."""
     return [
         engine_config.tokenizer_files,
-        *([engine_config.files] if engine_config.spec.vision else []),
+        *([engine_config.files] if engine_config.spec.has_processor else []),
     ]
 
 

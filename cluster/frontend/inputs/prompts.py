@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from ....worker.files.tokenizer import load_tokenizer
+from ...images.chats import ImageChats
 from .. import limits
 from ..errors import ApiError, ContextLengthError
 from ..offload import SMALL, ThreadPools, json_size
@@ -51,17 +53,24 @@ class PromptBuilder:
         self._channel_format = channel_format
         self._vocabulary = vocabulary
         self._run = pools.run
-        self._model = engine_config.served_names[0]
+        self._why_no_images = f"{engine_config.served_names[0]} is a text model"
+        if engine_config.spec.has_unsupported_encoders:
+            model_type = engine_config.spec.model_type
+            self._why_no_images = f"the image encoder of {model_type} is not implemented"
         self._context = engine_config.shapes.max_model_len
         self._lengths = OutputLengths(engine_config)
         self._max_characters = max(self._context * limits.MAX_CHARACTERS_PER_TOKEN, SMALL)
+        self._chats: ImageChats | None = None
         self._images: ImageInputs | None = None
         override = engine_config.chat_template
-        if engine_config.spec.vision:
-            from ...images import inputs
+        if engine_config.spec.has_processor:
+            tokenizer = load_tokenizer(engine_config.tokenizer_files.small_files())
+            self._chats = ImageChats(engine_config, tokenizer)
+            override = override or self._chats.chat_template
+            if engine_config.spec.vision:
+                from ...images import inputs
 
-            self._images = inputs.ImageInputs(engine_config)
-            override = override or self._images.chat_template
+                self._images = inputs.ImageInputs(engine_config, tokenizer)
         call_format = CALL_FORMATS.get(engine_config.settings.tool_call_parser or "")
         defaults = engine_config.settings.default_chat_template_kwargs
         self.template = ChatTemplate(
@@ -151,11 +160,13 @@ class PromptBuilder:
         self._check_length(size, max_characters, "messages")
         source = self.template.source(chat)
         messages = self.template.messages(chat, source)
-        if self._images:
-            messages, sources = self._images.arrange(messages, source)
+        if self._chats:
+            messages, sources = self._chats.arrange(messages, source)
         else:
-            messages, sources = as_text(messages, self._model), []
+            messages, sources = as_text(messages, self._why_no_images), []
         text = self.template.render(chat, messages, source)
+        if self._chats and sources:
+            text = self._chats.mark(text)
         size = len(text) - text.count(SEPARATOR) * len(SEPARATOR)
         self._check_length(size, max_characters, "messages")
         return text, sources
@@ -165,7 +176,7 @@ class PromptBuilder:
             return chat.add_special_tokens
         # A text model's template writes its own BOS. A processor adds one if the template did not.
         bos = self._vocabulary.tokenizer.bos_token
-        return self._images is not None and not (bos and text.startswith(bos))
+        return self._chats is not None and not (bos and text.startswith(bos))
 
     def _raw_prompt(
         self, request: GenerationRequest, raw: RawPrompts, given: str | list[int]

@@ -50,14 +50,14 @@ def plain_message(message: Message, format: MessageFormat) -> PlainMessage:
     return plain
 
 
-def as_text(messages: list[PlainMessage], model: str) -> list[PlainMessage]:
+def as_text(messages: list[PlainMessage], why_no_images: str) -> list[PlainMessage]:
     """Joins lists of parts into strings, for a model that takes no images."""
     for i, message in enumerate(messages):
         if isinstance(parts := message["content"], list):
             for j, part in enumerate(parts):
                 if part["type"] != "text":
                     param = f"messages[{i}].content[{j}]"
-                    raise ApiError(f"{param} is an image, but {model} is a text model.", param)
+                    raise ApiError(f"{param} is an image, but {why_no_images}.", param)
             message["content"] = "\n".join(part["text"] for part in parts)
     return messages
 

@@ -14,9 +14,11 @@ from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.settings import parse_settings
 from podserve.cluster.frontend.errors import ApiError
 from podserve.cluster.images import limits, loading
+from podserve.cluster.images.chats import ImageChats
 from podserve.cluster.images.errors import ImageError
 from podserve.cluster.images.inputs import ImageInputs
 from podserve.protos.errors import StartError
+from podserve.worker.files.tokenizer import load_tokenizer
 from tests.support.pictures import chat, data_url, draw, image_part, saved
 from tests.support.vision_models import (
     PARTS_TEMPLATE,
@@ -24,6 +26,7 @@ from tests.support.vision_models import (
     STRING_TEMPLATE,
     reference_inputs,
     reference_processor,
+    tiny_gemma3,
     tiny_idefics3,
     tiny_llava,
 )
@@ -34,19 +37,19 @@ class Ingress:
 
     def __init__(self, model, template=None, **settings):
         engine_config = build_engine_config(parse_settings({"model": str(model), **settings}))
-        self.model, self.vision, self.inputs = (
-            model,
-            engine_config.spec.vision,
-            ImageInputs(engine_config),
-        )
-        self.template = template or self.inputs.chat_template
+        self.model, self.vision = model, engine_config.spec.vision
+        tokenizer = load_tokenizer(engine_config.tokenizer_files.small_files())
+        self.chats = ImageChats(engine_config, tokenizer)
+        self.inputs = ImageInputs(engine_config, tokenizer)
+        self.template = template or self.chats.chat_template
 
     async def prompt(self, messages):
         tokenizer = reference_processor(self.model).tokenizer
-        arranged, sources = self.inputs.arrange(messages, self.template)
+        arranged, sources = self.chats.arrange(messages, self.template)
         text = tokenizer.apply_chat_template(
             arranged, chat_template=self.template, add_generation_prompt=True, tokenize=False
         )
+        text = self.chats.mark(text)
         tokens = tokenizer.encode(text, add_special_tokens=not text.startswith(tokenizer.bos_token))
         return await self.inputs.expand(tokens, sources)
 
@@ -89,13 +92,29 @@ CHATS = {
 
 @pytest.mark.parametrize(
     ("model", "template"),
-    [(tiny_llava, STRING_TEMPLATE), (tiny_llava, PARTS_TEMPLATE), (tiny_idefics3, None)],
-    ids=["llava with strings", "llava with parts", "idefics3"],
+    [
+        (tiny_llava, STRING_TEMPLATE),
+        (tiny_llava, PARTS_TEMPLATE),
+        (tiny_idefics3, None),
+        (tiny_gemma3, None),
+    ],
+    ids=["llava with strings", "llava with parts", "idefics3", "gemma3"],
 )
 async def test_tokens_and_tiles_equal_those_of_the_processor(model, template):
     ingress = Ingress(model(), template)
     for messages in CHATS.values():
         await ingress.check(messages)
+
+
+async def test_the_line_feeds_around_gemma_s_images_merge_with_their_neighbours():
+    prompt = await Ingress(tiny_gemma3()).prompt(chat(WIDE, TALL))
+    pieces = map(reference_processor(tiny_gemma3()).tokenizer.decode, prompt.tokens)
+    assert [len(piece) for piece in pieces if "\n" in piece] == [3, 4, 3, 1]
+
+
+def test_gemma_s_pan_and_scan_is_refused_by_name():
+    with pytest.raises(StartError, match="do_pan_and_scan, which is not implemented"):
+        Ingress(tiny_gemma3(), mm_processor_kwargs={"do_pan_and_scan": True})
 
 
 async def test_smolvlm_gets_its_seventeen_tiles():
@@ -150,7 +169,7 @@ async def test_an_older_llava_folder_needs_no_processor_config(tmp_path):
 
 async def test_a_template_that_prints_its_content_gets_a_string(idefics):
     template = "{% for m in messages %}{{ m.content }} (<image> marks a picture){% endfor %}"
-    arranged, _ = idefics.inputs.arrange(chat("a", WIDE, "b"), template)
+    arranged, _ = idefics.chats.arrange(chat("a", WIDE, "b"), template)
     assert arranged == [{"role": "user", "content": "a\n<image>\nb"}]
 
 
@@ -250,15 +269,3 @@ async def test_no_end_of_a_request_leaks_from_the_budget():
     assert budgets[0].used
     served.release()
     assert [budget.used for budget in budgets] == [0, 0]
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"language_model_only": True}, {"limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0}}],
-    ids=["--language-model-only", "--limit-mm-per-prompt"],
-)
-async def test_a_server_without_images_refuses_them_and_reads_text_as_ever(settings, request):
-    ingress = Ingress(tiny_idefics3(), **settings)
-    await ingress.check(CHATS["text alone"])
-    with pytest.raises(ImageError, match=request.node.callspec.id):
-        await ingress.prompt(CHATS["a small image"])

@@ -19,11 +19,13 @@ from podserve.worker.runner.pixels import Pixels
 from tests.support.engine import Engine, Job, engine_config_for
 from tests.support.pictures import chat, draw
 from tests.support.vision_models import (
+    GEMMA3_TEMPLATE,
     PARTS_TEMPLATE,
     reference_answer,
     reference_inputs,
     reference_model,
     reference_processor,
+    tiny_gemma3,
     tiny_idefics3,
     tiny_llava,
 )
@@ -43,17 +45,20 @@ class ImageJob(Job):
 class ImageEngine(Engine):
     """Has a TPU's tile buckets, so that runs of the encoder are padded."""
 
-    def __init__(self, model):
+    def __init__(self, model, template=PARTS_TEMPLATE):
         def with_tile_buckets(config):
             config.shapes.tile_buckets[:] = [1, 4]
+            if config.shapes.bidirectional_tiles:
+                # Fewer programs to compile.
+                config.shapes.token_buckets[:], config.shapes.decode_buckets[:] = [32, 256], []
             return config
 
         super().__init__(model, with_tile_buckets, max_num_batched_tokens=256)
-        self.model, self.vision = model, self.config.spec.vision
+        self.model, self.vision, self.template = model, self.config.spec.vision, template
 
     def job(self, messages, max_tokens):
         inputs = reference_inputs(
-            self.model, messages, PARTS_TEMPLATE, do_rescale=False, do_normalize=False
+            self.model, messages, self.template, do_rescale=False, do_normalize=False
         )
         job = ImageJob(inputs["input_ids"][0].tolist(), max_tokens, {"logprobs": 0})
         if "pixel_values" in inputs:
@@ -164,11 +169,44 @@ def test_a_placeholder_that_no_span_covers_is_an_ordinary_token(engine):
     assert_equal_answers(beside, alone.output, [entry.logprob for entry in alone.logprobs])
 
 
+@pytest.fixture(scope="module")
+def gemma():
+    return ImageEngine(tiny_gemma3(), GEMMA3_TEMPLATE)
+
+
+def test_gemma_s_tiles_attend_in_both_directions_in_any_chunks_that_keep_them_whole(gemma):
+    rng = random.Random(0)
+    # The last one's second tile lies across two of the kernel's blocks of queries.
+    chats = [chat("Text alone"), chat("x", draw(1), "?"), chat(draw(2), "y" * 88, draw(3))]
+    expected = [reference_answer(gemma.model, each, 4) for each in chats]
+    jobs = gemma.answer([gemma.job(each, 4) for each in chats], rng)
+    for most in (1, 13):
+        job, ends = gemma.job(chats[2], 4), [0]
+
+        def chunk(job=job, ends=ends, most=most):
+            ends.append(ends[-1] + rng.randint(1, most))
+            while {ends[-1] - 1, ends[-1]} <= set(job.places):
+                ends[-1] += 1
+            return ends[-1] - ends[-2]
+
+        jobs += gemma.answer([job], rng, chunk)
+    for job, answer in zip(jobs, expected + expected[2:] * 2, strict=True):
+        assert_equal_answers(job, answer.tokens, answer.logprobs)
+
+
+def test_a_chunk_that_ended_inside_gemma_s_tile_would_be_noticed(gemma):
+    messages = chat(draw(1), "?")
+    expected = reference_answer(gemma.model, messages, 4)
+    (job,) = gemma.answer([gemma.job(messages, 4)], random.Random(0), lambda: 13)
+    with pytest.raises(AssertionError):
+        assert_equal_answers(job, expected.tokens, expected.logprobs)
+
+
 def assert_embeddings_equal_transformers(engine, reference):
     messages = chat(draw())
     job = engine.job(messages, 1)
     engine._encode(job, list(range(1, len(job.tiles) + 1)), random.Random(0))
-    pixels = reference_inputs(reference, messages, PARTS_TEMPLATE)["pixel_values"]
+    pixels = reference_inputs(reference, messages, engine.template)["pixel_values"]
     with torch.no_grad():
         expected = reference_model(reference).get_image_features(pixels).pooler_output[0]
     torch.testing.assert_close(engine.embeddings(job), expected, atol=1e-4, rtol=1e-4)
@@ -190,22 +228,27 @@ def test_llava_follows_its_config():
 
 
 @pytest.mark.parametrize("age", ["the hub's", "in memory"])
-def test_llava_reads_tensor_names_of_either_age(tmp_path, age):
+@pytest.mark.parametrize("family", ["llava", "gemma3"])
+def test_tensor_names_of_either_age_are_read(tmp_path, family, age):
     def on_the_hub(name):
         name = name.removeprefix("model.").replace("vision_tower.", "vision_tower.vision_model.")
         return name.replace("language_model.", "language_model.model.").replace(
             "lm_head", "language_model.lm_head"
         )
 
-    model = tiny_llava(SIDE)
+    is_llava = family == "llava"
+    model = tiny_llava(SIDE) if is_llava else tiny_gemma3()
     folder = shutil.copytree(model, tmp_path / "model")
     rename = on_the_hub if age == "the hub's" else str
-    tensors = {rename(name): value for name, value in reference_model(model).state_dict().items()}
+    tensors = {
+        rename(name): value.clone() for name, value in reference_model(model).state_dict().items()
+    }
     save_file(tensors, folder / "model.safetensors")
-    assert_embeddings_equal_transformers(ImageEngine(folder), model)
+    engine = ImageEngine(folder, PARTS_TEMPLATE if is_llava else GEMMA3_TEMPLATE)
+    assert_embeddings_equal_transformers(engine, model)
 
 
-@pytest.mark.parametrize("model", [tiny_llava, tiny_idefics3])
+@pytest.mark.parametrize("model", [tiny_llava, tiny_idefics3, tiny_gemma3])
 def test_the_declared_weights_are_the_parameters_that_transformers_uses(model):
     vision = engine_config_for(model()).spec.vision
     # LLaVA reads its tower before the last of three layers, and before the final norm.
@@ -230,6 +273,8 @@ def test_the_declared_weights_are_the_parameters_that_transformers_uses(model):
         (tiny_llava, {"image_token_index": 9999}, "9999 is outside the vocabulary"),
         (tiny_llava, {"model_type": "llava_next"}, "the model type 'llava_next'"),
         (tiny_idefics3, {"scale_factor": 3}, "scale_factor=3 does not divide"),
+        (tiny_gemma3, {"mm_tokens_per_image": 9}, "mm_tokens_per_image=9 is not a square whose"),
+        (tiny_gemma3, {"vision_config": {"model_type": "pixtral"}}, "the tower 'pixtral'"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(model, change, cause):

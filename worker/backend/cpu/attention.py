@@ -62,6 +62,8 @@ def paged_attention(
     num_seqs: Array,  # unused: the sequences after the last have no rows
     sinks: Array | None = None,  # [heads]
     sliding_window: int | None = None,
+    lookahead: Array | None = None,  # [tokens]
+    tile_tokens: int = 0,  # unused: the loops go as far as `lookahead` says
 ) -> tuple[Array, Array]:
     """Writes k and v to the cache, and attends."""
     tokens, kv_heads, head_dim = k.shape
@@ -80,7 +82,7 @@ def paged_attention(
         softmax = _Softmax(sliding_window, sinks.reshape(zeros.shape), zeros + 1)
     out = jnp.zeros_like(queries)
     if tokens > 1:
-        out = _prefill(queries, cache, sequences(rows > 1), softmax)
+        out = _prefill(queries, cache, sequences(rows > 1), softmax, lookahead)
     decoded = _decode(queries, cache, sequences(rows == 1), softmax)
     out = out.at[jnp.where(rows == 1, starts, tokens)].set(decoded, mode="drop")
     return out.reshape(q.shape).astype(q.dtype), cache.reshape(stored_shape)
@@ -96,7 +98,9 @@ def _write(cache: Array, k: Array, v: Array, slot_mapping: Array) -> Array:
     return written.reshape(cache.shape)
 
 
-def _prefill(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) -> Array:
+def _prefill(
+    queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax, lookahead: Array | None
+) -> Array:
     """queries: [tokens, kv_heads, group, head_dim]. Rows of other sequences may hold anything."""
     tokens, heads, group, head_dim = queries.shape
     page_size, rows = cache.shape[3], min(tokens, _PREFILL_QUERIES)
@@ -110,7 +114,11 @@ def _prefill(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) 
         seq, index = find_owners(tiles, number)
         start, num_keys = seqs.starts[seq] + index * rows, seqs.num_keys[seq]
         position = num_keys - seqs.num_rows[seq] + index * rows
-        last_keys = jnp.minimum(position + jnp.arange(rows * group) // group, num_keys - 1)
+        own_rows = jnp.arange(rows * group) // group
+        last_keys = own_keys = jnp.minimum(position + own_rows, num_keys - 1)
+        if lookahead is not None:
+            later = lookahead.at[start + own_rows].get(mode="clip")
+            last_keys = jnp.minimum(own_keys + later, num_keys - 1)
         q = lax.dynamic_slice_in_dim(queries, start, rows).swapaxes(0, 1)
         q = q.reshape(heads, rows * group, head_dim)
 
@@ -122,7 +130,7 @@ def _prefill(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) 
                 for part in (_KEYS, _VALUES)
             )
             keys = index * width + jnp.arange(width)
-            is_live = _is_live(keys, last_keys[:, None] + 1, window)
+            is_live = _is_live(keys, own_keys[:, None], last_keys[:, None], window)
             scores = jnp.where(is_live, q @ k.swapaxes(1, 2), -jnp.inf)
             new_best = jnp.maximum(best, _max(scores, (2,))[..., None])
             weights, decay = jnp.exp(scores - new_best), jnp.exp(best - new_best)
@@ -163,8 +171,8 @@ def _decode(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) -
         # [blocks, kv_heads, pages, group, page_size, head_dim]
         k, v = (_read(cache, chosen[:, None, :, None], p, every_head) for p in (_KEYS, _VALUES))
         keys = numbers[:, None, :, None, None] * page_size + jnp.arange(page_size)
-        num_keys = take(seqs.num_keys, seq).reshape(-1, 1, 1, 1, 1)
-        is_live = _is_live(keys, num_keys, softmax.sliding_window)
+        own_key = take(seqs.num_keys, seq).reshape(-1, 1, 1, 1, 1) - 1
+        is_live = _is_live(keys, own_key, own_key, softmax.sliding_window)
         # The barriers keep each of the two sums an operation of its own, which XLA vectorizes.
         scores = lax.optimization_barrier((k * take(queries, seq)[:, :, None, :, None]).sum(-1))
         scores = jnp.where(is_live, scores, -jnp.inf)
@@ -185,8 +193,9 @@ def _decode(queries: Array, cache: Array, seqs: _Sequences, softmax: _Softmax) -
     return summed / total[..., None]
 
 
-def _is_live(keys: Array, end: Array, sliding_window: int | None) -> Array:
-    return (keys < end) & (keys >= end - sliding_window) if sliding_window else keys < end
+def _is_live(keys: Array, own: Array, last: Array, sliding_window: int | None) -> Array:
+    """A window limits how far back a row sees from its own key, and not how far ahead."""
+    return (keys <= last) & (keys > own - sliding_window) if sliding_window else keys <= last
 
 
 def _read(cache: Array, pages: Array, part: int, heads: Array) -> Array:

@@ -12,6 +12,7 @@ from tokamax._src.ops.batched_rpa.kernel import configs, tuning
 from tokamax._src.ops.batched_rpa.pallas_mosaic_tpu import Config
 from tokamax.ops import ragged_paged_attention
 
+from .lookahead import add_later_keys
 from .tokamax_context import tokamax_context
 
 # The share of vector memory that tokamax lets its own estimate reach.
@@ -30,6 +31,8 @@ def paged_attention(
     num_seqs: jax.Array,  # [1]
     sinks: jax.Array | None = None,  # [heads]
     sliding_window: int | None = None,
+    lookahead: jax.Array | None = None,  # [tokens]
+    tile_tokens: int = 0,  # more than any value of `lookahead`
 ) -> tuple[jax.Array, jax.Array]:
     """No sequence may read a page that another writes in the same step."""
     tokens, heads, head_dim = q.shape
@@ -38,13 +41,14 @@ def paged_attention(
     is_finite = jnp.isfinite(v)
     k, v = jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)
     k, v = k.astype(cache.dtype), v.astype(cache.dtype)
-    decode_blocks, prefill_blocks = block_sizes(q, k, page_size=cache.shape[1])
+    return_lse = lookahead is not None
+    decode_blocks, prefill_blocks = block_sizes(q, k, cache.shape[1], return_lse)
     if sinks is None:
         # Sinks of no weight. With sinks, the kernel clears its sums between sequences. Without, it
         # multiplies them by 0, which would hand a NaN on.
         sinks = jnp.full(heads, -jnp.inf, jnp.float32)
     with tokamax_context(q.dtype):
-        out, cache, *_ = ragged_paged_attention(
+        out, cache, *lse = ragged_paged_attention(
             q,
             k,
             v,
@@ -58,21 +62,26 @@ def paged_attention(
             sliding_window=sliding_window,
             decode_block_sizes=decode_blocks,
             prefill_block_sizes=prefill_blocks,
+            return_lse=return_lse,
             implementation="mosaic_tpu",
         )
+        if lookahead is not None:
+            out = add_later_keys(out, lse[0], q, k, v, lookahead, tile_tokens)
     # The kernel writes its output over the queries, so padded rows still hold those.
     live = jnp.arange(tokens) < cu_q_lens[num_seqs[0]]
     return jnp.where(live[:, None, None], out, 0), cache
 
 
-def block_sizes(q: jax.Array, k: jax.Array, page_size: int) -> list[configs.BlockSizes]:
+def block_sizes(
+    q: jax.Array, k: jax.Array, page_size: int, return_lse: bool = False
+) -> list[configs.BlockSizes]:
     """tokamax's own for decode and for prefill, with fewer blocks at once where they must be.
 
     Its defaults ignore the model: 32 KV heads would take 198 MiB of a vector memory of 128 or 64.
     """
     (tokens, heads, head_dim), usual, dtypes = q.shape, Config(), (q.dtype, k.dtype, q.dtype)
     layout = configs.LayoutConfig(heads, k.shape[1], head_dim, page_size, *dtypes)
-    serving = configs.ServingConfigs(1, page_size, tokens, 1, *dtypes)
+    serving = configs.ServingConfigs(1, page_size, tokens, 1, *dtypes, return_lse=return_lse)
     budget = _VMEM_SHARE * pltpu.get_tpu_info().vmem_capacity_bytes
 
     def fitted(blocks: configs.BlockSizes) -> configs.BlockSizes:

@@ -8,14 +8,12 @@ import torch
 
 from ...backend.tensors import Tensors
 from ..spec import VisionSpec
-from .transformer import add_positions, embed_patches, layer_norm, layers, project
+from .transformer import project, siglip
 
 
 def encode(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
     """[tiles, patches, height * width * 3] to [tiles, tokens_per_tile, output]."""
-    hidden = add_positions(weights, embed_patches(weights, patches))
-    hidden = layer_norm(spec, weights, "post_layernorm", layers(spec, weights, hidden))
-    return project(weights, "proj", _shuffle(spec, hidden))
+    return project(weights, "proj", _shuffle(spec, siglip(spec, weights, patches)))
 
 
 def _shuffle(spec: VisionSpec, hidden: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,12 @@ def add_positions(weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
     return hidden + weights["vision.embeddings.position_embedding.weight"]
 
 
+def siglip(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
+    """[tiles, patches, height * width * 3] to [tiles, patches, hidden]."""
+    hidden = add_positions(weights, embed_patches(weights, patches))
+    return layer_norm(spec, weights, "post_layernorm", layers(spec, weights, hidden))
+
+
 def layers(spec: VisionSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
     """hidden: [tiles, tokens, hidden]. No tile sees another, so a padded one is inert."""
     for index in range(spec.num_layers):

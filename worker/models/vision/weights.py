@@ -8,7 +8,8 @@ from ..spec import VisionSpec
 # Shapes by the tensors' names in a checkpoint, after a prefix.
 _Shapes = dict[str, tuple[int, ...]]
 
-# transformers has moved LLaVA's tensors twice, and checkpoints of each age are in use.
+# transformers has moved LLaVA's tensors twice, and checkpoints of each age are in use. Gemma 3 has
+# the same names.
 _LLAVA_TOWER = tuple(f"{a}vision_tower.{b}" for a in ("", "model.") for b in ("vision_model.", ""))
 _LLAVA_PROJECTOR = ("multi_modal_projector.", "model.multi_modal_projector.")
 _IDEFICS3_TOWER = ("model.vision_model.",)
@@ -17,7 +18,7 @@ _IDEFICS3_PROJECTOR = ("model.connector.modality_projection.",)
 
 def encoder_weights(spec: VisionSpec) -> Weights:
     """Of the tower and the projector together."""
-    return {"llava": _llava, "idefics3": _idefics3}[spec.family](spec)
+    return {"llava": _llava, "idefics3": _idefics3, "gemma3": _gemma3}[spec.family](spec)
 
 
 def _llava(spec: VisionSpec) -> Weights:
@@ -31,10 +32,19 @@ def _llava(spec: VisionSpec) -> Weights:
 
 
 def _idefics3(spec: VisionSpec) -> Weights:
-    tower = _tower(spec, spec.patches_per_side**2, patch_bias=True)
-    tower |= _affine("post_layernorm", spec.hidden_size)
     projector = _affine("proj", spec.output_size, spec.hidden_size * spec.shuffle**2, bias=False)
-    return _declare(_IDEFICS3_TOWER, tower) | _declare(_IDEFICS3_PROJECTOR, projector)
+    return _declare(_IDEFICS3_TOWER, _siglip(spec)) | _declare(_IDEFICS3_PROJECTOR, projector)
+
+
+def _gemma3(spec: VisionSpec) -> Weights:
+    projector = _affine("mm_soft_emb_norm", spec.hidden_size, bias=False)
+    projector["mm_input_projection_weight"] = (spec.hidden_size, spec.output_size)
+    return _declare(_LLAVA_TOWER, _siglip(spec)) | _declare(_LLAVA_PROJECTOR, projector)
+
+
+def _siglip(spec: VisionSpec) -> _Shapes:
+    tower = _tower(spec, spec.patches_per_side**2, patch_bias=True)
+    return tower | _affine("post_layernorm", spec.hidden_size)
 
 
 def _tower(spec: VisionSpec, positions: int, *, patch_bias: bool) -> _Shapes:
