@@ -48,6 +48,8 @@ def gated_delta_rule(
     reads, writes, has_state = read_pages[:count], write_pages[:count], kv_lens[:count] > rows
 
     earlier = jnp.where(has_state[:, None, None], take(conv_state, reads), 0)
+    # Without the barriers, XLA would copy all pages to read one while it writes another.
+    earlier = lax.optimization_barrier(earlier)
     mixed, last_inputs = _convolve(qkv.astype(jnp.float32), earlier, conv_weight, starts, rows)
     conv_state = conv_state.at[writes].set(last_inputs, mode="promise_in_bounds")
     qk, v = mixed[:, : -heads * v_dim].reshape(count, 2, -1, k_dim), mixed[:, -heads * v_dim :]
@@ -68,7 +70,6 @@ def gated_delta_rule(
 
     def decode(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (out, state), (seq, _) = carry, find_owners((rows == 1).astype(jnp.int32), number)
-        # Without the barrier, XLA would copy all states to read one while it writes another.
         before = lax.optimization_barrier(initial(state, seq))
         row, last = _one_token(_Tokens(*(x[starts[seq]] for x in tokens)), before)
         out = lax.dynamic_update_index_in_dim(out, row, starts[seq], 0)
