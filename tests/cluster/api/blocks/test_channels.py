@@ -25,8 +25,8 @@ THINK = harmony_message("analysis", "Hm.") + NEXT
 THOUGHT = "<|channel>thought\nHm.\n<channel|>"
 
 
-async def serving(folder, tags, template, **parser):
-    channels.channel_model(folder, tags, template)
+async def serving(folder, tags, template, family="llama", **parser):
+    channels.channel_model(folder, tags, template, family)
     async with scripted_ingress(folder, served_model_name=["m"], **parser) as ingress:
         ingress.tokenizer = AutoTokenizer.from_pretrained(folder)
         yield ingress
@@ -35,14 +35,14 @@ async def serving(folder, tags, template, **parser):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def harmony(tmp_path_factory):
     format = channels.HARMONY_TAGS, channels.HARMONY_TEMPLATE
-    async for ingress in serving(tmp_path_factory.mktemp("m"), *format, tool_call_parser="openai"):
+    async for ingress in serving(tmp_path_factory.mktemp("m"), *format, "gpt_oss"):
         yield ingress
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def gemma4(tmp_path_factory):
     format = channels.GEMMA4_TAGS, channels.GEMMA4_TEMPLATE
-    async for ingress in serving(tmp_path_factory.mktemp("m"), *format, reasoning_parser="gemma4"):
+    async for ingress in serving(tmp_path_factory.mktemp("m"), *format, "gemma4_text"):
         yield ingress
 
 
