@@ -89,6 +89,15 @@ REASONS: dict[str, dict[str, VllmFlag]] = {
     "Size the KV pool with --gpu-memory-utilization or --num-gpu-blocks-override.": {
         "kv_cache_memory_bytes": _REFUSED,
     },
+    "A sliding window is always attended through, and holds only its own pages.": {
+        "disable_sliding_window": _OFF,
+        "disable_hybrid_kv_cache_manager": _SWITCH,
+    },
+    "Recurrent states are in float32, with snapshots unless prefix caching is off.": {
+        "mamba_cache_mode": _VALUE,
+        "mamba_cache_dtype": _only("auto", "float32"),
+        "mamba_ssm_cache_dtype": _only("auto", "float32"),
+    },
     "The scales of an FP8 KV cache are never calculated from requests.": {
         "calculate_kv_scales": _OFF,
     },

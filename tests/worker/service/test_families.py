@@ -34,6 +34,7 @@ def case(family, pages, *marks, **config):
         case("gemma3_text", 17),
         case("qwen3_5_moe_text", 9),
         case("gemma4_text", 9, pytest.mark.slow, **GEMMA4_EXPERTS),
+        case("gpt_oss", 11, pytest.mark.slow),
         case("mixtral", 9, pytest.mark.long),
         case("qwen3_moe", 9, pytest.mark.long),
         case("mistral", 7, pytest.mark.long, sliding_window=19),
