@@ -3,6 +3,9 @@
 The compile cache's key covers a worker's whole config, so two tiny models would each compile the
 same sampler. Here a graph is still traced and exported for each config, and XLA compiles it unless
 the run has compiled that very module. A test with a cache of its own, or with none, shares nothing.
+
+Half of a tiny model's compile is LLVM's optimizer, so that is off for them here. Real models, and
+every server that a test starts, compile as they do for a user.
 """
 
 import hashlib
@@ -13,7 +16,11 @@ from podserve.worker.backend.compilation.cache import CompileCacheConfig
 from podserve.worker.backend.compilation.compiler import Compiler
 from podserve.worker.backend.compilation.export import trace_exported
 from podserve.worker.backend.compilation.key import program_key
+from podserve.worker.backend.cpu.backend import CpuBackend
 from podserve.worker.backend.registry import backend_for
+
+_TINY_HIDDEN_SIZE = 128
+_product_options = CpuBackend.compiler_options.fget
 
 
 class SharingCompiler(Compiler):
@@ -56,3 +63,9 @@ class SharingCompiler(Compiler):
 def share_programs():
     """Applies to the workers of this process."""
     device.Compiler = SharingCompiler
+    CpuBackend.compiler_options = property(_compiler_options)
+
+
+def _compiler_options(backend):
+    is_tiny = backend.config.spec.decoder.hidden_size <= _TINY_HIDDEN_SIZE
+    return _product_options(backend) | ({"xla_backend_optimization_level": 0} if is_tiny else {})

@@ -265,7 +265,7 @@ def smolvlm_case(split):
     ("budget", "split"),
     [
         (93, False),
-        pytest.param(48, False, marks=pytest.mark.slow),
+        pytest.param(48, False, marks=pytest.mark.long),
         *(pytest.param(budget, True, marks=pytest.mark.long) for budget in (48, 93)),
     ],
 )

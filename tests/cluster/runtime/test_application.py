@@ -36,7 +36,7 @@ def test_a_proxy_on_a_public_address_needs_a_key_whatever_the_arguments_say(clus
     cluster.wait_until_empty()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_changed_flags_get_new_workers_even_without_a_spare_slice(cluster):
     hosts = [cluster.add_tpu_host("v5p-16", "only", index) for index in range(2)]
     port, prompt = free_port(), list(range(10, 50))

@@ -231,7 +231,7 @@ def test_a_hung_worker_is_replaced_after_the_step_timeout(deployment):
 
 
 # gRPC gives up on an unanswered ping after a minute.
-@pytest.mark.parametrize("seconds", [STEP_TIMEOUT + 1, pytest.param(70, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [STEP_TIMEOUT + 1, pytest.param(70, marks=pytest.mark.long)])
 def test_a_stall_of_the_scheduler_is_no_hang(deployment, seconds):
     server = deployment.with_replicas(2)
     before = pids(replicas(server))

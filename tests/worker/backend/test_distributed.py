@@ -173,6 +173,7 @@ def test_a_host_waits_minutes_for_another_that_still_compiles(graph):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.long
 def test_hosts_with_unlike_numbers_of_cores_work_together():
     """The model is wide enough for XLA to share its operations among threads."""
     model = tiny_model(hidden_size=512, intermediate_size=2048)

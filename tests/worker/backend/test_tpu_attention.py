@@ -120,7 +120,7 @@ class Sequences:
     "model",
     [
         (9, 3, 64, "float32"),
-        (4, 1, 128, "bfloat16"),
+        pytest.param((4, 1, 128, "bfloat16"), marks=pytest.mark.long),
         pytest.param((9, 3, 64, "bfloat16"), marks=pytest.mark.long),
         pytest.param((2, 1, 128, "float32"), marks=pytest.mark.long),
         pytest.param((2, 2, 96, "bfloat16"), marks=pytest.mark.long),
@@ -174,7 +174,7 @@ def test_a_sequence_s_nan_stays_with_it_and_reaches_no_other():
 @pytest.mark.parametrize(
     "page_size",
     [
-        pytest.param(kernel_limits.PAGE_SIZES[-1], marks=pytest.mark.slow),
+        pytest.param(kernel_limits.PAGE_SIZES[-1], marks=pytest.mark.long),
         pytest.param(kernel_limits.PAGE_SIZES[0], marks=pytest.mark.long),
     ],
 )

@@ -102,6 +102,7 @@ def test_experts_in_fp8_are_cut_either_way(on_four, family, name, expert_paralle
     assert_generated_as_transformers(dequantized, results)
 
 
+@pytest.mark.long
 def test_three_devices_serve_smollm():
     settings = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16}
     prompt = [504, 3575, 282, 4649, 314]
