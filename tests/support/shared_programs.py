@@ -67,5 +67,5 @@ def share_programs():
 
 
 def _compiler_options(backend):
-    is_tiny = backend.config.spec.decoder.hidden_size <= _TINY_HIDDEN_SIZE
+    is_tiny = backend.config and backend.config.spec.decoder.hidden_size <= _TINY_HIDDEN_SIZE
     return _product_options(backend) | ({"xla_backend_optimization_level": 0} if is_tiny else {})
