@@ -24,6 +24,7 @@ from tests.support.models import (
     rounded_logprobs,
     tiny_model,
 )
+from tests.support.mxfp4 import mxfp4_model
 from tests.support.sharded import cpu_hosts, results_of
 from tests.support.store import serve_store
 
@@ -130,6 +131,20 @@ def test_a_host_fetches_holds_and_runs_only_its_own_experts(hosts, family):
         assert fetched == half + kv // 2 + whole
         own = np.concatenate(shards["layers.1.experts.down"])
         np.testing.assert_array_equal(own, down.detach()[4 * rank :][:4])
+
+
+@pytest.mark.long
+def test_a_host_fetches_its_own_interleaved_experts_once(hosts):
+    model, _ = mxfp4_model(tiny_model("gpt_oss", num_local_experts=8, num_key_value_heads=4))
+    saved = load_file(model / "model.safetensors")
+    whole = sum(t.nbytes for name, t in saved.items() if re.search(r"norm|router|o_proj.b", name))
+    half = (sum(tensor.nbytes for tensor in saved.values()) - whole) // 2
+    up = saved["model.layers.1.mlp.experts.gate_up_proj_blocks"][:, 1::2].reshape(8, 96, -1)
+    loaded = hosts.run(load_from_a_store, model, enable_expert_parallel=True)
+    for rank, (fetched, _, shards) in enumerate(loaded):
+        assert fetched == half + whole
+        own = np.concatenate(shards["layers.1.experts.up"]).view(np.uint8)
+        np.testing.assert_array_equal(own, up[4 * rank :][:4])
 
 
 def test_the_hosts_listen_and_connect_on_loopback_alone(hosts):

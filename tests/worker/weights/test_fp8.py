@@ -21,7 +21,13 @@ from tests.support.fp8 import (
     in_blocks,
     stacked_model,
 )
-from tests.support.models import assert_generated_as_transformers, logits, reference, tiny_model
+from tests.support.models import (
+    GEMMA4_EXPERTS,
+    assert_generated_as_transformers,
+    logits,
+    reference,
+    tiny_model,
+)
 from tests.support.plain_forward import loaded_logits, loading
 
 PROMPT = random_ids(20)
@@ -65,6 +71,60 @@ def test_a_worker_equals_transformers_where_only_some_layers_are_in_fp8():
     ignoring = in_blocks(16, 32) | {"modules_to_not_convert": ["model.layers.0", "lm_head"]}
     model = edited_copy(model, quantization_config=ignoring)
     assert_generated_as_transformers(dequantized, generate(model, dtype="float32"))
+
+
+def as_multimodal(model, model_type, quantization_config):
+    """With the names and the config of a checkpoint that also has a vision tower."""
+    tensors = {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): tensor
+        for name, tensor in load_file(model / WEIGHTS).items()
+    }
+    folder = edited_copy(model, tensors | {"model.visual.merger.norm.weight": torch.ones(8)})
+    text = json.loads((folder / "config.json").read_text())
+    del text["quantization_config"]
+    config = {"model_type": model_type, "tie_word_embeddings": text["tie_word_embeddings"]}
+    config |= {"text_config": text, "quantization_config": quantization_config}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def qwen3_5_in_blocks():
+    matrices = rf"{MATRICES}|.*in_proj_(qkv|z)\.weight"
+    model, dequantized = fp8_model(tiny_model("qwen3_5_moe_text"), "blocks", matrices)
+    modules = ["mlp.gate", "mlp.shared_expert_gate"]
+    modules += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
+    ignored = [f"model.language_model.layers.{i}.{name}" for i in range(3) for name in modules]
+    ignored += ["lm_head", "model.language_model.embed_tokens", "model.visual.merger.linear_fc1"]
+    config = in_blocks(16, 32) | {"modules_to_not_convert": ignored}
+    return as_multimodal(model, "qwen3_5_moe", config), dequantized
+
+
+def gemma4_in_channels():
+    matrices = rf"(?!.*router){MATRICES}"
+    model, dequantized = fp8_model(
+        tiny_model("gemma4_text", **GEMMA4_EXPERTS), "channels", matrices
+    )
+    config = FORMATS["channels"][0] | {"ignore": ["lm_head", "re:.*vision.*", "re:.*router.proj"]}
+    return as_multimodal(model, "gemma4", config), dequantized
+
+
+@pytest.mark.parametrize("build", [qwen3_5_in_blocks, gemma4_in_channels])
+def test_a_multimodal_checkpoint_s_matrices_stay_in_8_bits(build):
+    types = stored_types(build()[0], language_model_only=True, dtype="float32")
+    matrices = {
+        name for name in types if re.search(r"\.(q|k|v|z|out|gate|up|down)(\.w\w+)?$", name)
+    }
+    assert "layers.0.v.weight" in matrices
+    assert {name for name in types if types[name] == FP8} == matrices
+
+
+@pytest.mark.long
+@pytest.mark.reference
+@pytest.mark.parametrize("build", [qwen3_5_in_blocks, gemma4_in_channels])
+def test_a_multimodal_checkpoint_equals_its_dequantized_values(build):
+    model, dequantized = build()
+    results = generate(model, language_model_only=True, dtype="float32")
+    assert_generated_as_transformers(dequantized, results)
 
 
 def test_a_router_and_a_head_in_fp8_are_dequantized():
@@ -111,7 +171,7 @@ def test_fp8_without_its_config_and_a_block_across_gate_and_up_are_refused():
     model, _ = fp8_model(tiny_model(), "blocks")
     with pytest.raises(StartError, match=r"q_proj.weight is stored in FP8, but config.json has no"):
         stored_types(edited_copy(model, quantization_config=None))
-    with pytest.raises(StartError, match=r"spans the gate and up halves of .*shared_mlp"):
+    with pytest.raises(StartError, match=r"spans two of the matrices that .*shared_mlp"):
         stored_types(fp8_model(tiny_model("granitemoeshared"), "blocks")[0])
 
 

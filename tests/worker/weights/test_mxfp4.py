@@ -2,7 +2,9 @@
 
 import json
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -17,6 +19,7 @@ from podserve.worker.backend.experts import expert_weights, fused_experts
 from podserve.worker.backend.tensors import to_numpy, weight_specs
 from podserve.worker.backend.tpu.grouped_matmul import grouped_matmul as tpu_grouped_matmul
 from podserve.worker.models.declarations.decoder import layer_weights
+from podserve.worker.runner.self_check.experts import CHECK
 from podserve.worker.weights.checkpoint import Checkpoint
 from podserve.worker.weights.formats import WeightFormat
 from podserve.worker.weights.reader import WeightReader
@@ -50,7 +53,7 @@ def read_experts(model, weight_format):
     [
         (None, "float32", True),
         pytest.param("TPU v6 lite", "bfloat16", True, marks=pytest.mark.slow),
-        pytest.param("TPU7x", "bfloat16", True, marks=pytest.mark.slow),
+        pytest.param("TPU7x", "bfloat16", True, marks=pytest.mark.long),
         pytest.param("TPU v5 lite", "float32", True, marks=pytest.mark.long),
         pytest.param("TPU v6 lite", "float32", False, marks=pytest.mark.long),
     ],
@@ -76,6 +79,24 @@ def test_each_grouped_product_gives_the_experts_of_transformers(chip, dtype, is_
 
 
 @pytest.mark.long
+def test_the_self_check_passes_on_the_tpu_s_kernel():
+    config = deployment("gpt-oss-120b", "v6e-4").worker_config(0)
+    config = replace(config, tensor_parallel_size=1)
+    names, activation = CHECK.graph(config, 0).reads, config.spec.decoder.moes[0].activation
+    host = SimpleNamespace(place=lambda _, read: read(()), upload=np.array, download=np.array)
+
+    def run(_name, _size, *arguments):
+        weights = expert_weights(dict(zip(names, arguments, strict=False)), "experts")
+        experts = jax.jit(partial(fused_experts, tpu_grouped_matmul, activation=activation))
+        with interpret_tpu():
+            return [experts(*arguments[len(names) :], weights)]
+
+    CHECK.run(config, 0, host, run)
+    with pytest.raises(StartError, match="differs from plain experts"):
+        CHECK.run(config, 0, host, lambda name, size, gate, *rest: run(name, size, ~gate, *rest))
+
+
+@pytest.mark.long
 @pytest.mark.reference
 def test_a_worker_equals_transformers():
     model, dequantized = mxfp4_model(tiny_model("gpt_oss"))
@@ -83,15 +104,9 @@ def test_a_worker_equals_transformers():
     assert_generated_as_transformers(dequantized, results)
 
 
-@pytest.mark.parametrize(
-    ("is_mxfp4", "expert_parallel"),
-    [
-        pytest.param(True, False, marks=pytest.mark.slow),
-        pytest.param(True, True, marks=pytest.mark.long),
-        pytest.param(False, False, marks=pytest.mark.long),
-        pytest.param(False, True, marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("is_mxfp4", [True, False])
+@pytest.mark.parametrize("expert_parallel", [True, False])
 def test_two_devices_equal_transformers(is_mxfp4, expert_parallel):
     """Two does not divide an expert's three blocks. The self-check runs too."""
     model, dequantized = mxfp4_model(tiny_model("gpt_oss"))

@@ -22,6 +22,7 @@ from tests.support.models import (
     reference,
     tiny_model,
 )
+from tests.support.mxfp4 import mxfp4_model
 from tests.support.server import serve
 from tests.support.sharded import cpu_devices
 
@@ -191,6 +192,18 @@ def test_the_self_check_passes_in_bfloat16(on_four):
     assert on_four(checks_run, shared_heads_model(), dtype="bfloat16") == 1
     eight_bits = {"kv_cache_dtype": "fp8", "quantization": "fp8"}
     assert on_four(checks_run, tiny_model("mixtral"), dtype="bfloat16", **eight_bits) == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: mxfp4_model(tiny_model("gpt_oss"))[0],
+        pytest.param(lambda: tiny_model("gemma4_text", **GEMMA4_EXPERTS), marks=pytest.mark.long),
+    ],
+    ids=["mxfp4 with biases", "gelu"],
+)
+def test_the_self_check_passes_for_other_experts(on_four, model):
+    assert on_four(checks_run, model(), dtype="bfloat16") == 1
 
 
 def run_with_a_weight_cut_the_other_way(model, **settings):

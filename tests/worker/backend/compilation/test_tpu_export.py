@@ -205,6 +205,38 @@ def test_experts_run_on_the_grouped_kernel(export_process, model, tpu, settings,
     check_types(config, graph, text)
 
 
+@pytest.mark.parametrize(
+    ("tpu", "expert_parallel", "experts", "width"),
+    [
+        pytest.param("v6e-8", False, 128, 384, marks=pytest.mark.slow),
+        pytest.param("tpu7x-8", True, 16, 2944, marks=pytest.mark.long),
+        pytest.param("v5e-8", True, 16, 2944, marks=pytest.mark.long),
+        pytest.param("v5p-8", False, 128, 768, marks=pytest.mark.long),
+    ],
+)
+def test_gpt_oss_s_experts_stay_packed(export_process, tpu, expert_parallel, experts, width):
+    config = worker_config("gpt-oss-120b", tpu, enable_expert_parallel=expert_parallel)
+    graphs, compiler = Graphs(config), Compiler(config, None, export_process)
+    startup = [each for each in all_graphs(config) if each[0] in ("reshard", "check_experts")]
+    for entry in [*startup, ("model", config.shapes.token_buckets[-1])]:
+        graph, exported = graphs.build(*entry), compiler.export(partial(graphs.build, *entry))
+    traced = trace_exported(graph, exported, abstract_mesh(config))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert len(re.findall(r"call @experts\w*\(", text)) == 36
+    assert re.search(rf'kernel_name = "gmm_v2-g_{experts}-.*k_2944-.*n_{width}-', text)
+    # On a device, the only stacks of matrices are the words and the scales as they are stored.
+    stacks = set(re.findall(rf"tensor<{experts}x(\d+x[\dx]*\d\d\d+x\w+)>", text))
+    stored = {f"{2944 // 8}x{width}xi32", f"{2944 // 32}x1x{width}xf32"}
+    stored |= {f"{width // 8}x2944xi32", f"{width // 32}x1x2944xf32"}
+    whole = {
+        "x".join([*map(str, spec.shape[1:]), "i32" if spec.dtype == "int32" else "f32"])
+        for name, spec in graph.reads.items()
+        if re.search(r"experts\.(gate|up|down)(\.scales)?$", name)
+    }
+    assert stored <= stacks <= stored | whole
+    check_types(config, graph, text)
+
+
 @pytest.mark.slow
 def test_a_graph_that_cannot_be_exported_is_named_and_the_next_one_is_exported(export_process):
     config = worker_config("llama-8b", "v6e-4")
