@@ -8,6 +8,8 @@ expert's rows go in tiles while there are enough of them, and the rest one by on
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ...weights.formats import FP4_PER_WORD, FP4_WORDS
+from ..fp4 import decode_fp4
 from .indexing import ceil_div, find_owners, starts_of, take
 from .storage import from_stored, from_stored_scales
 
@@ -56,10 +58,25 @@ def grouped_matmul(
         chosen = take(starts + tiles * _TILE_ROWS, experts) + index
         experts, inputs = lax.optimization_barrier((experts, take(x, chosen)))
         # A product and a sum, which XLA fuses with the read.
-        product = lax.optimization_barrier((read(experts) * inputs[:, None]).sum(-1))
+        if matrices.dtype == FP4_WORDS:
+            assert scales is not None
+            terms = _word_products(inputs, take(matrices, experts), take(scales, experts))
+        else:
+            terms = read(experts) * inputs[:, None]
+        product = lax.optimization_barrier(terms.sum(-1))
         return out.at[chosen].set(product, mode="promise_in_bounds")
 
     if rows >= _MIN_TILE_ROWS:
         out = lax.fori_loop(0, tiles.sum(), tile, out)
     out = lax.fori_loop(0, ceil_div(singles.sum(), at_once), single_rows, out)
     return out[:rows].astype(dtype)
+
+
+def _word_products(x: Array, words: Array, scales: Array) -> Array:
+    """[rows, outputs, words]: each word of MXFP4 by its eight inputs.
+
+    XLA vectorizes this across words, and would not the values that are unpacked in their order.
+    """
+    x = lax.optimization_barrier(x.reshape(len(x), 1, -1, FP4_PER_WORD).transpose(3, 0, 1, 2))
+    products = sum(decode_fp4(words >> 4 * place) * x[place] for place in range(FP4_PER_WORD))
+    return products * from_stored_scales(scales).repeat(words.shape[-1] // scales.shape[-1], -1)
