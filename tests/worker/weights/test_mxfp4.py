@@ -26,7 +26,7 @@ from podserve.worker.weights.reader import WeightReader
 from podserve.worker.weights.sizing import stored_bytes
 from tests.support.deployments import deployment, production_decoder
 from tests.support.engine import engine_config_for, generate
-from tests.support.fp8 import WEIGHTS, edited_copy
+from tests.support.fp8 import WEIGHTS, edited_copy, fp8_model
 from tests.support.models import assert_generated_as_transformers, reference, tiny_model
 from tests.support.mxfp4 import QUANTIZATION_CONFIG, mxfp4_model
 from tests.support.plain_forward import loading
@@ -164,6 +164,17 @@ def test_a_missing_or_misshapen_tensor_is_refused_by_name(name, edit, message):
     tensors |= {name: edit(sound).contiguous()} if edit else {}
     with pytest.raises(StartError, match=message.format(name)):
         list(loading(engine_config_for(edited_copy(model, tensors))))
+
+
+def test_a_plain_checkpoint_is_quantized_by_output_channels_and_one_in_fp8_is_refused():
+    model = tiny_model("gpt_oss")
+    loaded = dict(loading(engine_config_for(model, quantization="int8", dtype="float32")))
+    up = load_file(model / WEIGHTS)[GATE_UP][..., 1::2].mT
+    steps = up.abs().amax(-1, keepdim=True) / 127
+    torch.testing.assert_close(loaded["layers.1.experts.up.scales"], steps)
+    assert torch.equal(loaded["layers.1.experts.up"], (up / steps).round().char())
+    with pytest.raises(StartError, match="gate_up_proj is stored in FP8"):
+        list(loading(engine_config_for(fp8_model(model, "channels")[0])))
 
 
 def test_the_flag_may_only_name_the_checkpoint_s_own_format():
