@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,8 @@ class Backend(ABC):
         metadata: RecurrentMetadata,
     ) -> list[torch.Tensor]:
         """Gives the output, [tokens, value heads, head_dim], and both states."""
-        return call_jax(self._sharded_delta_rule(), *inputs, conv_state, state, *metadata)
+        tensors = cast("tuple[torch.Tensor, ...]", inputs)
+        return call_jax(self._sharded_delta_rule(), *tensors, conv_state, state, *metadata)
 
     def run_experts(
         self,

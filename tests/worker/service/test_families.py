@@ -37,7 +37,7 @@ def case(family, pages, *marks, **config):
         case("gpt_oss", 11, pytest.mark.slow),
         case("mixtral", 9, pytest.mark.long),
         case("qwen3_moe", 9, pytest.mark.long),
-        case("mistral", 7, pytest.mark.long, sliding_window=19),
+        case("mistral", 5, pytest.mark.long, sliding_window=19),
         case("gemma4_text", 9, pytest.mark.long),
         case("qwen3_5_text", 9, pytest.mark.long),
     ],
@@ -55,6 +55,28 @@ async def test_tokens_and_logprobs_stay_those_of_transformers(monkeypatch, famil
         # A window that three sequences have passed in so small a pool is no longer cached.
         await cluster.generate("/v1/completions", [{"prompt": PROMPTS[0]}], 1)
         assert (await check(cluster, model))[0] >= 32
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+async def test_a_pipeline_stage_may_lack_a_cache_group(family):
+    model = tiny_model(family)
+    settings = {"max_model_len": 96, "max_num_batched_tokens": 16, "mamba_block_size": 32}
+    async with running(model, pipeline_parallel_size=2, **settings) as cluster:
+        await check(cluster, model)
+        assert min(await check(cluster, model)) >= 32
+
+
+@pytest.mark.long
+def test_a_second_turn_of_2000_tokens_starts_from_a_snapshot_with_default_flags():
+    model, prompt = tiny_model("qwen3_5_text", max_position_embeddings=4096), random_ids(1700)
+    body = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    with launch(model, "--check-recompilation") as server:
+        first = server.complete(prompt=prompt, max_tokens=300, **body)
+        prompt += first["choices"][0]["token_ids"] + random_ids(20)
+        second = server.complete(prompt=prompt, max_tokens=16, **body)
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 1792
+    assert second["choices"][0]["token_ids"] == greedy(model, prompt, 16)
 
 
 @pytest.mark.long
