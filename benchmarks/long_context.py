@@ -9,11 +9,12 @@ import time
 from itertools import pairwise
 from statistics import median
 
-from benchmarks.reporting import report, spread
+from benchmarks.reporting import report
+from podserve.protos.worker_pb2 import Step
 from tests.support.engine import Engine, Job, random_ids
 from tests.support.models import tiny_model
 
-_WINDOW, _STEPS = 1024, 200
+_WINDOW, _STEPS = 1024, 500
 _ATTENTION = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
 _DELTA_NET = {"linear_num_key_heads": 8, "linear_num_value_heads": 16, "num_hidden_layers": 2}
 _DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -25,29 +26,33 @@ _LAYERS = {
 }
 
 
-def step_microseconds(engine: Engine, context: int) -> float:
-    """The median over the decode steps that follow a prompt of `context` tokens."""
+class _TakingTurns(Engine):
+    """Once all prompts have run, each step decodes one sequence. So drift hits all alike."""
+
+    def _fill(self, step: Step, live: list[Job], chunk: None) -> list[tuple[Job, int]]:
+        prefilling = [job for job in live if not job.output]
+        return super()._fill(step, prefilling or [min(live, key=lambda j: len(j.output))], chunk)
+
+
+def step_microseconds(engine: Engine) -> list[float]:
+    """The median decode step after one window, and after ten."""
     starts = []
-    job = Job(random_ids(context), _STEPS)
-    engine.generate(job, before_step=lambda *_: starts.append(time.perf_counter()))
-    return 1e6 * median(b - a for a, b in pairwise(starts[1 - _STEPS :]))
+    jobs = (Job(random_ids(windows * _WINDOW), _STEPS) for windows in (1, 10))
+    engine.generate(*jobs, before_step=lambda step, _: starts.append((time.perf_counter(), step)))
+    steps = [(end - start, step.decode_slots) for (start, step), (end, _) in pairwise(starts)]
+    return [1e6 * median(took for took, slots in steps if slot in slots) for slot in (0, 1)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds, limit = parser.parse_args().rounds, 10 * _WINDOW + _STEPS
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    limit = 10 * _WINDOW + _STEPS
     for name, (family, config, at_most) in _LAYERS.items():
         model = tiny_model(family, max_position_embeddings=limit, **config)
-        engine = Engine(model, max_model_len=limit, max_num_batched_tokens=256)
-        step_microseconds(engine, _WINDOW)
-        turns = [
-            [step_microseconds(engine, windows * _WINDOW) for windows in (1, 10)]
-            for _ in range(rounds)
-        ]
-        short, long = zip(*turns, strict=True)
-        detail = f"{spread(long)} against {spread(short)} µs"
-        report(f"{name} layers", median(long) / median(short), detail, at_most=at_most)
+        engine = _TakingTurns(model, max_model_len=limit, max_num_batched_tokens=256)
+        short, long = step_microseconds(engine)
+        report(
+            f"{name} layers", long / short, f"{long:.0f} against {short:.0f} µs", at_most=at_most
+        )
 
 
 if __name__ == "__main__":
