@@ -20,12 +20,12 @@ from ...worker.models.overrides import with_overrides
 from ...worker.models.spec import ModelSpec
 from ...worker.weights.weight_files import WeightFiles
 from .compile_cache import make_compile_cache_config
-from .generation import GenerationConfig
+from .model.generation import GenerationConfig
+from .model.pooling import read_model_spec
+from .model.quantization import online_quantization, with_kv_cache_dtype
 from .parallel import ParallelConfig, make_parallel_config
-from .pooling import read_model_spec
-from .quantization import online_quantization, with_kv_cache_dtype
 from .settings import Settings
-from .shapes import Sizer
+from .sizing.shapes import Sizer
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from ...protos.cache_groups import kv_tokens
 from ...protos.errors import StartError
 from ..config.parallel import make_parallel_config, tensor_parallel_sizes
 from ..config.settings import flag_name
-from ..config.shapes import Sizer
+from ..config.sizing.shapes import Sizer
 from ..config.tpus import SLICES, Slice
 
 # With no --max-model-len the server takes what fits, and less than this is not worth advising.

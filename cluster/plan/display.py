@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..config.shapes import gib
+from ..config.sizing.shapes import gib
 from .report import PlanReport
 
 

@@ -13,7 +13,7 @@ from ..config.compile_cache import make_compile_cache_config
 from ..config.engine import EngineConfig, read_model
 from ..config.parallel import ParallelConfig, make_parallel_config
 from ..config.settings import Settings
-from ..config.shapes import Sizer
+from ..config.sizing.shapes import Sizer
 from .compiler import HOW_TO_INSTALL, CompileJob, has_compiler, run_job
 from .sizing import size_deployment, stage_configs
 

@@ -15,15 +15,15 @@ from ...protos.cache_groups import (
 )
 from ...protos.errors import StartError
 from ...protos.shapes_pb2 import CacheGroup, Shapes
-from ...worker.backend.cache_layout import layer_caches
+from ...worker.backend.layers.cache_layout import layer_caches
 from ...worker.models.spec import DecoderSpec
-from ..config.division import check_division
 from ..config.engine import EngineConfig, read_model
-from ..config.memory import DeviceMemory
+from ..config.model.quantization import checkpoint_quantization
 from ..config.parallel import make_parallel_config
-from ..config.quantization import checkpoint_quantization
 from ..config.settings import Settings
-from ..config.shapes import Sizer, gib
+from ..config.sizing.division import check_division
+from ..config.sizing.memory import DeviceMemory
+from ..config.sizing.shapes import Sizer, gib
 from ..config.tpus import Slice
 from .advice import Remedy, remedies, try_change
 from .bounds import StepBound, step_bounds

@@ -5,7 +5,7 @@ from typing import Any
 from ...worker.config import WorkerConfig
 from ...worker.files.model_files import ModelFiles
 from ..config.engine import EngineConfig
-from ..config.shapes import Sizer
+from ..config.sizing.shapes import Sizer
 
 
 def size_deployment(sizer: Sizer, files: ModelFiles, hf_config: dict[str, Any]) -> EngineConfig:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from podserve.worker.backend.device import Device
-from podserve.worker.backend.experts import expert_weights
+from podserve.worker.backend.layers.experts import expert_weights
 from podserve.worker.models import decoder
 from podserve.worker.models.layers.rotary import rotary_table
 from podserve.worker.weights.loader import load_weights

@@ -13,12 +13,12 @@ from ..config import WorkerConfig
 from ..models.layers.context import DeltaNetInputs
 from ..models.spec import AttentionSpec, ExpertActivation, MixerSpec
 from ..weights.sharding import split_axis
-from .attention_metadata import AttentionMetadata, RecurrentMetadata
-from .cache_layout import state_shapes
 from .compilation.tracing import Kernel, call_jax
 from .distributed import Rendezvous
-from .experts import ExpertWeights, GroupedMatmul, fused_experts
-from .kv_layout import KvLayout, kv_layout
+from .layers.attention_metadata import AttentionMetadata, RecurrentMetadata
+from .layers.cache_layout import state_shapes
+from .layers.experts import ExpertWeights, GroupedMatmul, fused_experts
+from .layers.kv_layout import KvLayout, kv_layout
 from .linear import plain_matmul
 from .mesh import MODEL_AXIS, abstract_mesh, partition
 from .tensors import StateSpec, TensorSpec

@@ -7,7 +7,7 @@ the back end.
 
 import torch
 
-from ..backend.layer_graphs import LayerGraphs
+from ..backend.layers.layer_graphs import LayerGraphs
 from ..backend.registry import backend_for
 from ..backend.tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 from ..config import WorkerConfig

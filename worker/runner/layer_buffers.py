@@ -6,9 +6,9 @@ import numpy as np
 
 from ...protos.shapes_pb2 import CacheGroup
 from ...protos.worker_pb2 import Step
-from ..backend.attention_metadata import table_width
-from ..backend.layer_graphs import LayerGraphs
-from ..backend.step_layer import InputKey
+from ..backend.layers.attention_metadata import table_width
+from ..backend.layers.layer_graphs import LayerGraphs
+from ..backend.layers.step_layer import InputKey
 from ..config import WorkerConfig
 from ..models.layers.rotary import rotary_table
 from .buffers import HostBuffers, ScheduledSequences, pad

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from math import prod
 
-from ..backend.cache_layout import state_shapes
-from ..backend.kv_layout import kv_layout
+from ..backend.layers.cache_layout import state_shapes
+from ..backend.layers.kv_layout import kv_layout
 from ..models.declarations.weight import Weight
 from ..models.spec import GatedDeltaNetSpec, MixerSpec, ModelSpec
 from ..models.stages import stage_weights

@@ -11,7 +11,7 @@ import pytest
 
 from podserve.worker.backend.cpu.backend import CpuBackend
 from podserve.worker.backend.cpu.grouped_matmul import grouped_matmul as cpu_grouped_matmul
-from podserve.worker.backend.experts import ExpertWeights, fused_experts
+from podserve.worker.backend.layers.experts import ExpertWeights, fused_experts
 from podserve.worker.backend.tpu.grouped_matmul import grouped_matmul as tpu_grouped_matmul
 from tests.support.engine import Engine, Job, random_ids
 from tests.support.models import greedy, tiny_model

@@ -14,7 +14,7 @@ from tokamax._src.ops.batched_rpa.kernel import configs, schedule, wrapper
 
 from podserve.cluster.config.tpus import SLICES
 from podserve.protos.shapes_pb2 import Shapes
-from podserve.worker.backend.kv_layout import kv_layout
+from podserve.worker.backend.layers.kv_layout import kv_layout
 from podserve.worker.backend.tpu import kernel_limits
 from podserve.worker.backend.tpu.attention import block_sizes, paged_attention
 from podserve.worker.backend.tpu.backend import TpuBackend

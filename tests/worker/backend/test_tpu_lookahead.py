@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from podserve.worker.backend.kv_layout import kv_layout
+from podserve.worker.backend.layers.kv_layout import kv_layout
 from podserve.worker.backend.tpu.attention import paged_attention
 from podserve.worker.models.spec import AttentionSpec
 from podserve.worker.weights.formats import FP8

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from podserve.cluster.plan.report import assess
 from podserve.protos.errors import StartError
 from podserve.worker.backend.cpu.grouped_matmul import grouped_matmul as cpu_grouped_matmul
-from podserve.worker.backend.experts import expert_weights, fused_experts
+from podserve.worker.backend.layers.experts import expert_weights, fused_experts
 from podserve.worker.backend.tensors import to_numpy, weight_specs
 from podserve.worker.backend.tpu.grouped_matmul import grouped_matmul as tpu_grouped_matmul
 from podserve.worker.models.declarations.decoder import layer_weights

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..kv_layout import KvLayout
+from ..layers.kv_layout import KvLayout
 from .indexing import ceil_div, find_owners, take
 from .storage import from_stored, to_stored
 

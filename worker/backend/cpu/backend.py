@@ -10,8 +10,8 @@ import torch
 
 from ..base import Backend
 from ..distributed import Rendezvous, join_hosts, use_as_many_cores_as_each_host, use_gloo
-from ..experts import GroupedMatmul
-from ..kv_layout import KvLayout
+from ..layers.experts import GroupedMatmul
+from ..layers.kv_layout import KvLayout
 from . import attention
 from .gated_delta_rule import gated_delta_rule
 from .grouped_matmul import grouped_matmul

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...weights.formats import FP4_PER_WORD, FP4_WORDS
-from ..fp4 import decode_fp4
+from ..layers.fp4 import decode_fp4
 from .indexing import ceil_div, find_owners, starts_of, take
 from .storage import from_stored, from_stored_scales
 

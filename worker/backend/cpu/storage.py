@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from ...weights.formats import FP4_WORDS
-from ..fp4 import decode_fp4
+from ..layers.fp4 import decode_fp4
 
 
 def from_stored(values: Array) -> Array:

@@ -6,8 +6,8 @@ from typing import Any
 from ...weights.formats import ITEM_BYTES
 from ..base import Backend
 from ..distributed import Rendezvous
-from ..experts import GroupedMatmul
-from ..kv_layout import KvLayout
+from ..layers.experts import GroupedMatmul
+from ..layers.kv_layout import KvLayout
 from .devices import open_tpu
 
 

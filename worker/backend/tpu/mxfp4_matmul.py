@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from tokamax._src.ops.gmm_v2.gmm_fuser import GmmFusionSpec
 from tokamax._src.ops.gmm_v2.gmm_v2 import WeightsRef, gmm_v2
 
-from ..fp4 import decode_fp4
+from ..layers.fp4 import decode_fp4
 
 _FIRST_GENERATION_WITH_FP4 = 7
 

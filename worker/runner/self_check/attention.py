@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ....protos.shapes_pb2 import Shapes
-from ...backend.attention_metadata import AttentionMetadata, metadata_specs
 from ...backend.device import Device
+from ...backend.layers.attention_metadata import AttentionMetadata, metadata_specs
 from ...backend.registry import backend_for
 from ...backend.tensors import Graph, Tensors, TensorSpec, to_numpy, torch_dtype
 from ...config import WorkerConfig

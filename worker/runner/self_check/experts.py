@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...backend.device import Device
-from ...backend.experts import expert_weights
+from ...backend.layers.experts import expert_weights
 from ...backend.registry import backend_for
 from ...backend.tensors import (
     Graph,

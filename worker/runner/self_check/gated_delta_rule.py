@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ...backend.attention_metadata import RecurrentMetadata, metadata_specs
 from ...backend.device import Device
+from ...backend.layers.attention_metadata import RecurrentMetadata, metadata_specs
 from ...backend.registry import backend_for
 from ...backend.tensors import Graph, Tensors, TensorSpec, to_numpy, torch_dtype
 from ...config import WorkerConfig

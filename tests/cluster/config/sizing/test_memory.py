@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from podserve.cluster.config.shapes import Sizer
+from podserve.cluster.config.sizing.shapes import Sizer
 from podserve.worker.runner.graphs import Graphs
 from tests.support.deployments import deployment
 

@@ -1,12 +1,12 @@
 """The cache groups of a model, and how many pages those with a pool of their own could use."""
 
-from ...protos.cache_groups import max_entries
-from ...protos.errors import StartError
-from ...protos.shapes_pb2 import CacheGroup, Shapes
-from ...worker.backend.kv_layout import kv_layout
-from ...worker.models.spec import AttentionSpec, DecoderSpec
-from .parallel import ParallelConfig
-from .settings import Settings
+from ....protos.cache_groups import max_entries
+from ....protos.errors import StartError
+from ....protos.shapes_pb2 import CacheGroup, Shapes
+from ....worker.backend.layers.kv_layout import kv_layout
+from ....worker.models.spec import AttentionSpec, DecoderSpec
+from ..parallel import ParallelConfig
+from ..settings import Settings
 
 _SNAPSHOT_INTERVAL = 256
 # In place of the size of a group's own pool, until the memory has been divided.

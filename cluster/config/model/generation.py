@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...protos.errors import StartError
-from ...protos.shapes_pb2 import Shapes
-from ...worker.files.model_files import VOCABULARY_FILES, ModelFiles
-from ...worker.files.tokenizer import load_tokenizer
-from .settings import Settings
-from .values import SAMPLING_DEFAULTS, check_sampling_default
+from ....protos.errors import StartError
+from ....protos.shapes_pb2 import Shapes
+from ....worker.files.model_files import VOCABULARY_FILES, ModelFiles
+from ....worker.files.tokenizer import load_tokenizer
+from ..settings import Settings
+from ..values import SAMPLING_DEFAULTS, check_sampling_default
 
 # Keys of transformers' GenerationConfig that are not implemented, each with the values at which it
 # has no effect. Null has none either.

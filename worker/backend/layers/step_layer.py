@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ...protos.shapes_pb2 import Shapes
-from ..models.layers.context import DeltaNetInputs
-from ..models.spec import AttentionSpec, DecoderSpec, LayerSpec, MoeSpec
+from ....protos.shapes_pb2 import Shapes
+from ...models.layers.context import DeltaNetInputs
+from ...models.spec import AttentionSpec, DecoderSpec, LayerSpec, MoeSpec
+from ..base import Backend
+from ..tensors import Tensors, TensorSpec
 from .attention_metadata import AttentionMetadata, RecurrentMetadata
-from .base import Backend
 from .cache_layout import LayerCache
 from .experts import expert_weights
-from .tensors import Tensors, TensorSpec
 
 # A field of the metadata or "rotary", and the numbers that tell it from others of that field: none
 # if all layers share it, or a cache group, or a group and its table, or a rotary embedding.

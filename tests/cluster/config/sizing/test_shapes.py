@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from podserve.cluster.config.memory import machine_memory
 from podserve.cluster.config.parallel import make_parallel_config
 from podserve.cluster.config.settings import parse_settings
-from podserve.cluster.config.shapes import Sizer, token_buckets
+from podserve.cluster.config.sizing.memory import machine_memory
+from podserve.cluster.config.sizing.shapes import Sizer, token_buckets
 from podserve.protos.errors import StartError
 from podserve.worker.backend.tpu.kernel_limits import fits_schedule
 from podserve.worker.models.spec import ModelSpec
@@ -100,8 +100,12 @@ def test_the_override_counts_pages_that_requests_can_use():
 
 def test_a_cpu_pool_must_fit_the_container_beside_the_weights(monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text(f"{GIB}\n")
-    monkeypatch.setattr("podserve.cluster.config.memory._MEMORY_LIMITS", [tmp_path / "memory.max"])
-    monkeypatch.setattr("podserve.cluster.config.shapes.machine_memory", machine_memory.__wrapped__)
+    monkeypatch.setattr(
+        "podserve.cluster.config.sizing.memory._MEMORY_LIMITS", [tmp_path / "memory.max"]
+    )
+    monkeypatch.setattr(
+        "podserve.cluster.config.sizing.shapes.machine_memory", machine_memory.__wrapped__
+    )
     # The weights take 513 MiB, and a page 720 KiB.
     assert shapes_of(num_gpu_blocks_override=550).num_pages == 551
     with pytest.raises(StartError, match=r"800 takes 0\.55 GiB.*memory of 1\.00 GiB"):

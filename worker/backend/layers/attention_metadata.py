@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...protos.cache_groups import max_entries
-from ...protos.shapes_pb2 import CacheGroup, Shapes
-from .tensors import TensorSpec
+from ....protos.cache_groups import max_entries
+from ....protos.shapes_pb2 import CacheGroup, Shapes
+from ..tensors import TensorSpec
 
 
 class AttentionMetadata(NamedTuple):

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..models.spec import ClampedSwiglu, ExpertActivation
-from .tensors import scales_name
+from ...models.spec import ClampedSwiglu, ExpertActivation
+from ..tensors import scales_name
 
 # (rows sorted by expert, the experts' matrices, their scales, each expert's count of rows) to rows.
 GroupedMatmul = Callable[[Array, Array, Array | None, Array], Array]

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...protos.errors import StartError
-from ...worker.files.model_files import ModelFiles
-from ...worker.files.tokenizer import load_tokenizer
-from ...worker.models.config_values import HfConfig, invalid, unsupported
-from ...worker.models.pooling.spec import PoolingSpec
-from ...worker.models.registry import read_spec
-from ...worker.models.spec import ModelSpec
+from ....protos.errors import StartError
+from ....worker.files.model_files import ModelFiles
+from ....worker.files.tokenizer import load_tokenizer
+from ....worker.models.config_values import HfConfig, invalid, unsupported
+from ....worker.models.pooling.spec import PoolingSpec
+from ....worker.models.registry import read_spec
+from ....worker.models.spec import ModelSpec
+from ..settings import Settings
 from .sentence_transformers import SentenceTransformersFolder, is_sigmoid
-from .settings import Settings
 
 _CLASSIFIER = "ForSequenceClassification"
 _ENCODER_TYPES = (

@@ -4,18 +4,18 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
 
-from ...protos.cache_groups import MAIN_POOL, kv_tokens, pages_needed
-from ...protos.errors import StartError
-from ...protos.shapes_pb2 import Shapes
-from ...worker.backend.tpu.kernel_limits import PAGE_SIZES, fits_schedule
-from ...worker.models.spec import ModelSpec
+from ....protos.cache_groups import MAIN_POOL, kv_tokens, pages_needed
+from ....protos.errors import StartError
+from ....protos.shapes_pb2 import Shapes
+from ....worker.backend.tpu.kernel_limits import PAGE_SIZES, fits_schedule
+from ....worker.models.spec import ModelSpec
+from ..model.quantization import checkpoint_quantization, kv_cache_notices, online_quantization
+from ..parallel import ParallelConfig
+from ..settings import Settings
 from .cache_groups import make_cache_groups
 from .division import check_division, division_notices
 from .memory import DeviceMemory, machine_memory, stage_memories
-from .parallel import ParallelConfig
 from .pools import PoolSizer
-from .quantization import checkpoint_quantization, kv_cache_notices, online_quantization
-from .settings import Settings
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ...protos.cache_groups import MAIN_POOL, pool_sizes
-from ...protos.shapes_pb2 import Shapes
-from ...worker.backend.cache_layout import layer_caches
-from ...worker.models.spec import MlpSpec, ModelSpec, MoeSpec
-from ...worker.models.stages import stage_layers
-from ...worker.weights.formats import ITEM_BYTES, TPU_LANES, WeightFormat
-from ...worker.weights.sizing import page_bytes, weight_bytes
-from .parallel import ParallelConfig
+from ....protos.cache_groups import MAIN_POOL, pool_sizes
+from ....protos.shapes_pb2 import Shapes
+from ....worker.backend.layers.cache_layout import layer_caches
+from ....worker.models.spec import MlpSpec, ModelSpec, MoeSpec
+from ....worker.models.stages import stage_layers
+from ....worker.weights.formats import ITEM_BYTES, TPU_LANES, WeightFormat
+from ....worker.weights.sizing import page_bytes, weight_bytes
+from ..parallel import ParallelConfig
 
 _MIB = 1 << 20
 # A container's limit, in versions 2 and 1 of cgroups.

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from ...protos.errors import StartError
-from ...worker.models.spec import DecoderSpec
-from ...worker.weights.sharding import ZEROS, stored_heads
-from .parallel import ParallelConfig, tensor_parallel_sizes
+from ....protos.errors import StartError
+from ....worker.models.spec import DecoderSpec
+from ....worker.weights.sharding import ZEROS, stored_heads
+from ..parallel import ParallelConfig, tensor_parallel_sizes
 
 
 def check_division(decoder: DecoderSpec, parallel_config: ParallelConfig) -> None:

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
-from ...protos.errors import StartError
-from ...worker.files.model_files import ModelFiles
-from ...worker.models.config_values import unsupported
-from ...worker.models.pooling.spec import PoolingSpec
+from ....protos.errors import StartError
+from ....worker.files.model_files import ModelFiles
+from ....worker.models.config_values import unsupported
+from ....worker.models.pooling.spec import PoolingSpec
 
 _MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"

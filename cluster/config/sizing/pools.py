@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ...protos.cache_groups import MAIN_POOL, pages_needed
-from ...protos.shapes_pb2 import Shapes
+from ....protos.cache_groups import MAIN_POOL, pages_needed
+from ....protos.shapes_pb2 import Shapes
+from ..parallel import ParallelConfig
+from ..settings import Settings
 from .cache_groups import useful_pages
 from .memory import DeviceMemory
-from .parallel import ParallelConfig
-from .settings import Settings
 
 _CPU_POOL_BYTES = 3 << 29
 

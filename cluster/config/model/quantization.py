@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Literal
 
-from ...protos.errors import StartError
-from ...worker.models.spec import ModelSpec
-from ...worker.weights.sizing import page_bytes
-from .parallel import ParallelConfig
-from .settings import Settings
+from ....protos.errors import StartError
+from ....worker.models.spec import ModelSpec
+from ....worker.weights.sizing import page_bytes
+from ..parallel import ParallelConfig
+from ..settings import Settings
 
 
 def online_quantization(settings: Settings, spec: ModelSpec) -> Literal["int8", "fp8"] | None:

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import torch
 
-from ...protos.cache_groups import pool_sizes
-from ..models import decoder
-from ..models.declarations.decoder import layer_weights
+from ....protos.cache_groups import pool_sizes
+from ...models import decoder
+from ...models.declarations.decoder import layer_weights
+from ..base import Backend
+from ..tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 from .attention_metadata import metadata_specs, table_width
-from .base import Backend
 from .cache_layout import layer_caches
 from .step_layer import InputKey, StepLayer, input_keys
-from .tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 
 
 class BlockRun(NamedTuple):

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..models.spec import AttentionSpec
-from ..weights.formats import FP8, FP8_BITS, TPU_LANES
-from ..weights.sharding import stored_heads
+from ...models.spec import AttentionSpec
+from ...weights.formats import FP8, FP8_BITS, TPU_LANES
+from ...weights.sharding import stored_heads
 
 
 @dataclass(frozen=True)

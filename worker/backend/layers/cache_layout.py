@@ -7,10 +7,10 @@ tensor can serve one layer of each.
 from collections import Counter
 from dataclasses import dataclass
 
-from ...protos.cache_groups import pool_of
-from ...protos.shapes_pb2 import CacheGroup, Shapes
-from ..models.spec import DecoderSpec, GatedDeltaNetSpec, MixerSpec
-from ..weights.sharding import stored_heads
+from ....protos.cache_groups import pool_of
+from ....protos.shapes_pb2 import CacheGroup, Shapes
+from ...models.spec import DecoderSpec, GatedDeltaNetSpec, MixerSpec
+from ...weights.sharding import stored_heads
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What lies between a model's layers and any device's kernels: graphs, inputs and caches."""
