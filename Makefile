@@ -14,7 +14,7 @@ test: .venv/.dev
 	$(BIN)/pytest $(ON_TWO_CORES) $(ARGS)
 	$(if $(TPU_EXTRA),$(BIN)/pytest -m reference)
 
-# Jobs on a cluster, and tracing for a TPU. CI runs them together with the tests above.
+# Jobs and slices on a cluster, several hosts, and tracing for a TPU. CI runs them together with the tests above.
 test-slow: .venv/.dev
 	$(BIN)/pytest $(ON_TWO_CORES) -m 'slow and not long' $(ARGS)
 

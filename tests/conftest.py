@@ -21,7 +21,6 @@ from tests.support.hub import point_at, serve_hub
 # These start first, so that the processes end at about the same time.
 SLOWEST = (
     "cluster/runtime/test_faults.py",
-    "cluster/runtime/test_two_hosts.py",
     "cluster/batch/test_on_ray.py",
     "cluster/api",
     "cluster/runtime",

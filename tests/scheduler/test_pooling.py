@@ -14,8 +14,7 @@ from tests.support.standin_model import VOCABULARY, StandInModel
 class PoolingModel(StandInModel):
     def _sample(self, slot, result):
         """A hash of all the sequence's KV, and how many of its tokens this slot did not compute."""
-        skipped = slot.shared_pages * self.shapes.page_size
-        result.pooled.append(b"%d %d" % (self._state(slot), skipped))
+        result.pooled.append(b"%d %d" % (slot.history[-1], slot.cached))
 
 
 def check_output(simulation, client):
@@ -26,7 +25,7 @@ def check_output(simulation, client):
     for token in client.request.prompt:
         kv.append(hash((kv[-1], token)))
     state, skipped = map(int, client.finish.pooled.split())
-    assert (client.finish.reason, client.tokens, state) == (Finish.STOP, [], hash(tuple(kv[1:])))
+    assert (client.finish.reason, client.tokens, state) == (Finish.STOP, [], kv[-1])
     assert not (skipped and client.request.pooling == MEAN)
 
 

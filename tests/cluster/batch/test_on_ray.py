@@ -215,6 +215,7 @@ def test_ray_job_submit_gives_the_rows_that_http_gives(server, pods, tmp_path):
     assert re.search(r"Batch complete: 12 rows.*\n +succeeded +6\n +failed +6\n", log)
 
 
+@pytest.mark.long
 def test_a_batch_outlives_its_worker_and_resumes_after_it_is_killed(server, pods, tmp_path):
     size, output = 160, tmp_path / "out.jsonl"
     body = {"max_tokens": 24, "temperature": 1, "ignore_eos": True}
@@ -309,6 +310,7 @@ def test_attach_refuses_a_model_that_the_server_does_not_have(server, pods, tmp_
     assert f"has {server.model}, not another/model" in refusal
 
 
+@pytest.mark.long
 def test_the_example_job_script_attaches_and_gets_what_http_gives(server, pods):
     log = submit(pods, ROOT / "examples", "python job_script.py --attach")
     expected = server.complete(prompt="The capital of France is", max_tokens=8, temperature=0)

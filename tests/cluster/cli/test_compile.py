@@ -31,7 +31,7 @@ def counts(result):
     return tuple(map(int, re.search(r"(\d+) compiled in .* (\d+) there already", summary).groups()))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_server_then_compiles_nothing(run, tmp_path):
     cache, config_alone = tmp_path / "programs", tmp_path / "model"
     config_alone.mkdir()

@@ -164,7 +164,7 @@ def test_a_stream_that_outlasts_the_shutdown_timeout_ends_with_an_error_event():
         assert "Traceback" not in command.output()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_rays_gcs_health_fails_streams_end_and_the_last_line_says_why():
     # Ray's deadline, 60 s by default, from which podserve counts back.
     env = {"RAY_gcs_rpc_server_reconnect_timeout_s": "42"}

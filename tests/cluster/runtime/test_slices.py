@@ -19,6 +19,8 @@ import json, sys, time
 from podserve.cluster.runtime.launcher.engine import start_engine
 from podserve.cluster.config.settings import parse_settings
 from podserve.protos.errors import StartError
+
+pytestmark = pytest.mark.slow
 try:
     with start_engine(parse_settings(json.loads(sys.argv[1]))):
         print("warm", flush=True)

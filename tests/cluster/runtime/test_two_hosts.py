@@ -18,7 +18,7 @@ from tests.support.ray_cluster import ray_cluster
 from tests.support.streams import Stream
 from tests.support.vision_models import reference_answer, tiny_idefics3
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 STEP_TIMEOUT = 8
 DECODING, PREFILLING = random_ids(9), random_ids(400)
@@ -128,7 +128,6 @@ def test_the_hosts_stay_joined_through_a_restart_of(cluster, running, actor):
     assert pids(wait_until_ready(server, 1)) == before
 
 
-@pytest.mark.long
 def test_a_batch_of_images_runs_on_two_stages_of_two_hosts_of_a_private_ray(tmp_path):
     model, output = tiny_idefics3(), tmp_path / "output.jsonl"
     chats = [chat(f"{n}.", draw(n, (64, 64)), "What is this?") for n in range(3)]

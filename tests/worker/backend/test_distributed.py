@@ -28,6 +28,8 @@ from tests.support.mxfp4 import mxfp4_model
 from tests.support.sharded import cpu_hosts, results_of
 from tests.support.store import serve_store
 
+pytestmark = pytest.mark.slow
+
 
 def uneven_model():
     """Four divides none of its sizes but the vocabulary. It has every bias."""
@@ -58,7 +60,6 @@ def test_int8_equals_transformers_with_rounded_weights(hosts):
     assert_generated_as_transformers(uneven_model(), first, rounded_logprobs)
 
 
-@pytest.mark.slow
 def test_bfloat16_stays_close_to_transformers(hosts):
     first, second = hosts.run(generate, uneven_model(), dtype="bfloat16")
     assert first == second
@@ -185,7 +186,6 @@ def test_a_host_waits_minutes_for_another_that_still_compiles(graph):
         assert_generated_as_transformers(uneven_model(), results_of(calls)[0])
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 @pytest.mark.long
@@ -216,7 +216,6 @@ def assert_not_refused(hosts, fatal, message):
         hosts.submit(0, start, uneven_model()).result()
 
 
-@pytest.mark.slow
 def test_a_peer_s_death_while_the_weights_load_is_no_refusal():
     with cpu_hosts(2, shards=2) as hosts:
         assert_not_refused(hosts, "load_weights", "while the worker loaded: .*Gloo")

@@ -59,7 +59,8 @@ def test_sizing_counts_the_parameters_that_transformers_has(family, tied):
     model = tiny_model(family, **({"tie_word_embeddings": True} if tied else {}))
     config = config_for(model, 1, dtype="float32")
     counted = weight_bytes(config.spec, config.weight_format, config.layers)
-    assert counted == 4 * reference(model).num_parameters()
+    scalars = sum(name.endswith("layer_scalar") for name, _ in reference(model).named_buffers())
+    assert counted == 4 * (reference(model).num_parameters() + scalars)
 
 
 def test_sizing_counts_int8_and_shards_as_worked_out_by_hand():

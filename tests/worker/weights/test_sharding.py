@@ -145,8 +145,8 @@ def check_with_faulty_attention(model, fault, **settings):
         Engine(model, compile_cache=False, **settings)
 
 
-def ignores_the_window(attention, *arguments, sliding_window):
-    return attention(*arguments)
+def ignores_the_window(attention, *arguments, **options):
+    return attention(*arguments, **options | {"sliding_window": None})
 
 
 def check_with_faulty_window(_, fault, **settings):

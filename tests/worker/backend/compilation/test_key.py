@@ -62,6 +62,8 @@ def test_every_field_of_the_shapes_changes_the_key():
         value = getattr(config.shapes, name)
         if isinstance(value, int):
             setattr(config.shapes, name, value + 1)
+        elif name == "cache_groups":
+            value[0].window = 999
         else:
             value.append(999)
         seen.add(digest(config))
