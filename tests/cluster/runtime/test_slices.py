@@ -14,13 +14,13 @@ from tests.support.launcher import flags, podserve
 from tests.support.models import greedy, reference, tiny_model
 from tests.support.streams import Stream
 
+pytestmark = pytest.mark.slow
+
 ENGINE = """
 import json, sys, time
 from podserve.cluster.runtime.launcher.engine import start_engine
 from podserve.cluster.config.settings import parse_settings
 from podserve.protos.errors import StartError
-
-pytestmark = pytest.mark.slow
 try:
     with start_engine(parse_settings(json.loads(sys.argv[1]))):
         print("warm", flush=True)
