@@ -1,3 +1,4 @@
+from . import engine_state_pb2 as _engine_state_pb2
 from . import handshake_pb2 as _handshake_pb2
 from . import sampling_pb2 as _sampling_pb2
 from google.protobuf.internal import containers as _containers
@@ -27,14 +28,16 @@ class Description(_message.Message):
     def __init__(self, status_json: _Optional[str] = ..., metrics_text: _Optional[str] = ...) -> None: ...
 
 class FromIngress(_message.Message):
-    __slots__ = ("hello", "submissions", "cancels")
+    __slots__ = ("hello", "submissions", "cancels", "state_revision")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    STATE_REVISION_FIELD_NUMBER: _ClassVar[int]
     hello: _handshake_pb2.Hello
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancels: _containers.RepeatedCompositeFieldContainer[Cancel]
-    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
+    state_revision: int
+    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ..., state_revision: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("requests", "id", "has_more", "shared")
@@ -49,7 +52,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., id: _Optional[int] = ..., has_more: _Optional[bool] = ..., shared: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "prompt", "output", "sampling", "max_tokens", "priority", "images", "prompt_logprobs_start", "resumed", "cache_salt", "age_seconds", "repeats_prompt", "pooling")
+    __slots__ = ("id", "prompt", "output", "sampling", "max_tokens", "priority", "images", "prompt_logprobs_start", "resumed", "cache_salt", "age_seconds", "repeats_prompt", "pooling", "lora")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +66,7 @@ class Request(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PROMPT_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -76,7 +80,8 @@ class Request(_message.Message):
     age_seconds: float
     repeats_prompt: bool
     pooling: Pooling
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., prompt_logprobs_start: _Optional[int] = ..., resumed: _Optional[bool] = ..., cache_salt: _Optional[bytes] = ..., age_seconds: _Optional[float] = ..., repeats_prompt: _Optional[bool] = ..., pooling: _Optional[_Union[Pooling, str]] = ...) -> None: ...
+    lora: _engine_state_pb2.LoraAdapter
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., prompt_logprobs_start: _Optional[int] = ..., resumed: _Optional[bool] = ..., cache_salt: _Optional[bytes] = ..., age_seconds: _Optional[float] = ..., repeats_prompt: _Optional[bool] = ..., pooling: _Optional[_Union[Pooling, str]] = ..., lora: _Optional[_Union[_engine_state_pb2.LoraAdapter, _Mapping]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("digest", "tile_starts")
@@ -95,7 +100,7 @@ class Cancel(_message.Message):
     def __init__(self, id: _Optional[int] = ..., stopped: _Optional[bool] = ...) -> None: ...
 
 class ToIngress(_message.Message):
-    __slots__ = ("serving", "accepted", "prompt_logprobs", "ids", "tokens", "logprob_rows", "logprobs", "finishes", "pixel_transfers", "cached_tokens")
+    __slots__ = ("serving", "accepted", "prompt_logprobs", "ids", "tokens", "logprob_rows", "logprobs", "finishes", "pixel_transfers", "cached_tokens", "state")
     class CachedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +118,7 @@ class ToIngress(_message.Message):
     FINISHES_FIELD_NUMBER: _ClassVar[int]
     PIXEL_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     serving: bool
     accepted: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[PromptLogprobs]
@@ -123,7 +129,8 @@ class ToIngress(_message.Message):
     finishes: _containers.RepeatedCompositeFieldContainer[Finish]
     pixel_transfers: _containers.RepeatedCompositeFieldContainer[PixelTransfer]
     cached_tokens: _containers.ScalarMap[int, int]
-    def __init__(self, serving: _Optional[bool] = ..., accepted: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., pixel_transfers: _Optional[_Iterable[_Union[PixelTransfer, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    state: _engine_state_pb2.EngineState
+    def __init__(self, serving: _Optional[bool] = ..., accepted: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., pixel_transfers: _Optional[_Iterable[_Union[PixelTransfer, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., state: _Optional[_Union[_engine_state_pb2.EngineState, _Mapping]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("id", "first_position", "logprobs")
@@ -145,12 +152,14 @@ class Finish(_message.Message):
         OVERLOADED: _ClassVar[Finish.Reason]
         UNAVAILABLE: _ClassVar[Finish.Reason]
         REJECTED: _ClassVar[Finish.Reason]
+        ABORTED: _ClassVar[Finish.Reason]
     STOP: Finish.Reason
     LENGTH: Finish.Reason
     CANCELLED: Finish.Reason
     OVERLOADED: Finish.Reason
     UNAVAILABLE: Finish.Reason
     REJECTED: Finish.Reason
+    ABORTED: Finish.Reason
     ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpodserve/protos/shapes.proto\x12\x08podserve\"\xb2\x03\n\x06Shapes\x12\x15\n\rtoken_buckets\x18\x01 \x03(\r\x12\x16\n\x0e\x64\x65\x63ode_buckets\x18\x02 \x03(\r\x12\x13\n\x0brow_buckets\x18\x03 \x03(\r\x12\x14\n\x0ctile_buckets\x18\x04 \x03(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x11\n\tpage_size\x18\x08 \x01(\r\x12\x11\n\tnum_pages\x18\t \x01(\r\x12\x16\n\x0epages_per_slot\x18\n \x01(\r\x12\x14\n\x0cmax_logprobs\x18\x0b \x01(\r\x12\x18\n\x10max_bias_entries\x18\x0c \x01(\r\x12\x17\n\x0fmax_stop_tokens\x18\r \x01(\r\x12\x17\n\x0ftokens_per_tile\x18\x0e \x01(\r\x12\x18\n\x10num_cached_tiles\x18\x0f \x01(\r\x12\x1b\n\x13\x62idirectional_tiles\x18\x11 \x01(\x08\x12*\n\x0c\x63\x61\x63he_groups\x18\x10 \x03(\x0b\x32\x14.podserve.CacheGroup\"\xac\x01\n\nCacheGroup\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.podserve.CacheGroup.Kind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\nnum_tables\x18\x04 \x01(\r\x12\x11\n\tnum_pages\x18\x05 \x01(\r\"+\n\x04Kind\x12\x08\n\x04\x46ULL\x10\x00\x12\n\n\x06WINDOW\x10\x01\x12\r\n\tRECURRENT\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpodserve/protos/shapes.proto\x12\x08podserve\"\xf3\x03\n\x06Shapes\x12\x15\n\rtoken_buckets\x18\x01 \x03(\r\x12\x16\n\x0e\x64\x65\x63ode_buckets\x18\x02 \x03(\r\x12\x13\n\x0brow_buckets\x18\x03 \x03(\r\x12\x14\n\x0ctile_buckets\x18\x04 \x03(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x11\n\tpage_size\x18\x08 \x01(\r\x12\x11\n\tnum_pages\x18\t \x01(\r\x12\x16\n\x0epages_per_slot\x18\n \x01(\r\x12\x14\n\x0cmax_logprobs\x18\x0b \x01(\r\x12\x18\n\x10max_bias_entries\x18\x0c \x01(\r\x12\x17\n\x0fmax_stop_tokens\x18\r \x01(\r\x12\x17\n\x0ftokens_per_tile\x18\x0e \x01(\r\x12\x18\n\x10num_cached_tiles\x18\x0f \x01(\r\x12\x1b\n\x13\x62idirectional_tiles\x18\x11 \x01(\x08\x12*\n\x0c\x63\x61\x63he_groups\x18\x10 \x03(\x0b\x32\x14.podserve.CacheGroup\x12\x11\n\tmax_loras\x18\x12 \x01(\r\x12\x15\n\rmax_cpu_loras\x18\x13 \x01(\r\x12\x15\n\rmax_lora_rank\x18\x14 \x01(\r\"\xac\x01\n\nCacheGroup\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.podserve.CacheGroup.Kind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\nnum_tables\x18\x04 \x01(\r\x12\x11\n\tnum_pages\x18\x05 \x01(\r\"+\n\x04Kind\x12\x08\n\x04\x46ULL\x10\x00\x12\n\n\x06WINDOW\x10\x01\x12\r\n\tRECURRENT\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,9 +32,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'podserve.protos.shapes_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SHAPES']._serialized_start=43
-  _globals['_SHAPES']._serialized_end=477
-  _globals['_CACHEGROUP']._serialized_start=480
-  _globals['_CACHEGROUP']._serialized_end=652
-  _globals['_CACHEGROUP_KIND']._serialized_start=609
-  _globals['_CACHEGROUP_KIND']._serialized_end=652
+  _globals['_SHAPES']._serialized_end=542
+  _globals['_CACHEGROUP']._serialized_start=545
+  _globals['_CACHEGROUP']._serialized_end=717
+  _globals['_CACHEGROUP_KIND']._serialized_start=674
+  _globals['_CACHEGROUP_KIND']._serialized_end=717
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Shapes(_message.Message):
-    __slots__ = ("token_buckets", "decode_buckets", "row_buckets", "tile_buckets", "max_num_batched_tokens", "max_num_seqs", "max_model_len", "page_size", "num_pages", "pages_per_slot", "max_logprobs", "max_bias_entries", "max_stop_tokens", "tokens_per_tile", "num_cached_tiles", "bidirectional_tiles", "cache_groups")
+    __slots__ = ("token_buckets", "decode_buckets", "row_buckets", "tile_buckets", "max_num_batched_tokens", "max_num_seqs", "max_model_len", "page_size", "num_pages", "pages_per_slot", "max_logprobs", "max_bias_entries", "max_stop_tokens", "tokens_per_tile", "num_cached_tiles", "bidirectional_tiles", "cache_groups", "max_loras", "max_cpu_loras", "max_lora_rank")
     TOKEN_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     DECODE_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     ROW_BUCKETS_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,9 @@ class Shapes(_message.Message):
     NUM_CACHED_TILES_FIELD_NUMBER: _ClassVar[int]
     BIDIRECTIONAL_TILES_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
+    MAX_CPU_LORAS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORA_RANK_FIELD_NUMBER: _ClassVar[int]
     token_buckets: _containers.RepeatedScalarFieldContainer[int]
     decode_buckets: _containers.RepeatedScalarFieldContainer[int]
     row_buckets: _containers.RepeatedScalarFieldContainer[int]
@@ -43,7 +46,10 @@ class Shapes(_message.Message):
     num_cached_tiles: int
     bidirectional_tiles: bool
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
-    def __init__(self, token_buckets: _Optional[_Iterable[int]] = ..., decode_buckets: _Optional[_Iterable[int]] = ..., row_buckets: _Optional[_Iterable[int]] = ..., tile_buckets: _Optional[_Iterable[int]] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_model_len: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., pages_per_slot: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., max_bias_entries: _Optional[int] = ..., max_stop_tokens: _Optional[int] = ..., tokens_per_tile: _Optional[int] = ..., num_cached_tiles: _Optional[int] = ..., bidirectional_tiles: _Optional[bool] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ...) -> None: ...
+    max_loras: int
+    max_cpu_loras: int
+    max_lora_rank: int
+    def __init__(self, token_buckets: _Optional[_Iterable[int]] = ..., decode_buckets: _Optional[_Iterable[int]] = ..., row_buckets: _Optional[_Iterable[int]] = ..., tile_buckets: _Optional[_Iterable[int]] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_model_len: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., pages_per_slot: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., max_bias_entries: _Optional[int] = ..., max_stop_tokens: _Optional[int] = ..., tokens_per_tile: _Optional[int] = ..., num_cached_tiles: _Optional[int] = ..., bidirectional_tiles: _Optional[bool] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., max_loras: _Optional[int] = ..., max_cpu_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "page_size", "num_tables", "num_pages")
