@@ -20,7 +20,7 @@ import grpc
 from benchmarks.reporting import report
 from benchmarks.stand_in_engine import SECRET
 from podserve.cluster.config.engine import EngineConfig, build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
 from podserve.protos.handshake import GRPC_OPTIONS

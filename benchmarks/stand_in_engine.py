@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from podserve.cluster.config.engine import EngineConfig, build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
 from tests.support.models import SMOLLM

@@ -27,7 +27,8 @@ from .batch import llm_inputs
 from .batch.dispatch import open_dispatcher
 from .batch.inputs.requests import CHAT_URL, COMPLETIONS_URL
 from .batch.outputs.answers import finish_reason, first_embedding, first_text, token_counts
-from .config.settings import DEFAULT_MODEL, parse_settings
+from .config.parsing import parse_settings
+from .config.settings import DEFAULT_MODEL
 from .frontend.errors import ApiError
 from .runtime.launcher.engine import Engine, attach_engine, start_engine
 

@@ -14,7 +14,8 @@ from typing import Any
 from typer.core import TyperCommand, TyperOption
 
 from ...protos.errors import StartError
-from ..config.settings import flag_name, unknown_flag
+from ..config.parsing import unknown_flag
+from ..config.settings import flag_name
 from ..config.vllm_flags import VLLM_FLAGS
 from .flags import FLAGS, Findings
 

@@ -11,7 +11,8 @@ import typer
 
 from ...protos.errors import StartError
 from ..config.config_file import read_config_file
-from ..config.settings import NEGATABLE, Settings, flag_name, parse_settings
+from ..config.parsing import NEGATABLE, parse_settings
+from ..config.settings import Settings, flag_name
 from ..config.vllm_flags import VLLM_FLAGS
 
 _OTHER_SPELLINGS = {

@@ -8,7 +8,7 @@ import yaml
 
 from ...protos.errors import StartError
 from ...worker.files.text import decode_text
-from .settings import takes_text
+from .parsing import takes_text
 
 _MAX_BYTES = 1 << 20
 

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import SecretStr
 
 from ...protos.errors import StartError
-from ..config.settings import API_KEY_VARIABLE, Settings, field_name, parse_settings
+from ..config.parsing import field_name, parse_settings
+from ..config.settings import API_KEY_VARIABLE, Settings
 from .network import is_loopback
 
 _KEY_FILE = ("api_key_file", "api-key-file")

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from podserve.cluster.config.engine import EngineConfig, build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.worker.models.registry import read_spec
 from podserve.worker.models.spec import DecoderSpec
 

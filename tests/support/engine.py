@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.config.tpus import local_slice
 from podserve.protos.buckets import bucket_for
 from podserve.protos.cache_groups import pool_of, pool_sizes

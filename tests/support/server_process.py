@@ -13,7 +13,7 @@ import uvicorn
 
 from podserve.cluster.api.app import build_app
 from podserve.cluster.config.engine import EngineConfig, build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.frontend import Frontend
 from podserve.cluster.runtime.actors.gc import lasting_objects

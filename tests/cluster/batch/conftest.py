@@ -11,7 +11,7 @@ from podserve.cluster.batch import run
 from podserve.cluster.batch.options import BatchOptions
 from podserve.cluster.batch.stores import Location
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from tests.support.batches import Bucket, read_rows, stand_in_engine, write_lines
 from tests.support.models import tiny_model
 

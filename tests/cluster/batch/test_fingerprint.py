@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from podserve.cluster.batch.outputs.fingerprint import Fingerprint
 from podserve.cluster.batch.outputs.model_digest import model_digest_v1, weights_digest
 from podserve.cluster.config.engine import build_engine_config, read_model
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.worker.files.model_files import ModelFiles
 from tests.support.models import tiny_model
 from tests.support.store import serve_store

@@ -27,7 +27,7 @@ from podserve.cluster.batch.progress import BatchProgress, summarize
 from podserve.cluster.batch.retries import StoreRetries
 from podserve.cluster.batch.stores import BatchError, Location
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.errors import ApiError, overloaded, unavailable
 from podserve.cluster.frontend.request import BACKGROUND_PRIORITY

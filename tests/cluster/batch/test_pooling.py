@@ -17,7 +17,7 @@ from podserve.cluster import llm
 from podserve.cluster.batch import run
 from podserve.cluster.batch.stores import BatchError
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService

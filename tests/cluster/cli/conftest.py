@@ -7,7 +7,8 @@ import pytest
 
 from podserve.cluster.cli.flags import engine_flags
 from podserve.cluster.cli.main import main
-from podserve.cluster.config.settings import Settings, logger
+from podserve.cluster.config.parsing import logger
+from podserve.cluster.config.settings import Settings
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from podserve.cluster.cli.reference import reference_page
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 
 ROOT = Path(__file__).parents[3]
 

@@ -8,7 +8,7 @@ import typer
 
 from podserve.cluster.cli.arguments import prepare_arguments
 from podserve.cluster.cli.main import _COMMANDS, _build_app, main
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.protos.errors import StartError
 
 

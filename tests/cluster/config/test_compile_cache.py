@@ -7,7 +7,7 @@ import pytest
 from podserve.cluster.batch.outputs.fingerprint import Fingerprint
 from podserve.cluster.config.compile_cache import make_compile_cache_config
 from podserve.cluster.config.config_file import read_config_file
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.protos.errors import StartError
 from podserve.worker.backend.compilation.cache import CompileCacheConfig
 from tests.support.engine import engine_config_for

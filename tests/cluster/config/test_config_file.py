@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 from podserve.cluster.config.config_file import read_config_file
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.protos.errors import StartError
 
 

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.model.generation import UNIMPLEMENTED
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.config.values import SAMPLING_DEFAULTS
 from podserve.protos.errors import StartError
 from podserve.protos.handshake import refusal

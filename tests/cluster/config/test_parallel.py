@@ -6,7 +6,7 @@ from ray._private.accelerators import tpu as ray_tpu
 
 from podserve.cluster.config import parallel
 from podserve.cluster.config.parallel import make_parallel_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.config.tpus import SLICES, V5E, V5P, V6E, V7X, find_slice, local_slice
 from podserve.cluster.runtime import environment
 from podserve.protos.errors import StartError

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from podserve.cluster.config.engine import build_engine_config, read_model
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.protos.errors import StartError
 from podserve.worker.files.model_files import ModelFiles
 from podserve.worker.models.pooling.spec import PoolingSpec

@@ -7,7 +7,7 @@ import pytest
 from transformers import dynamic_module_utils
 
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.inputs.prompts import PromptBuilder
 from podserve.cluster.frontend.offload import ThreadPools
 from podserve.cluster.frontend.tokenizer.vocabulary import Vocabulary

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.errors import ApiError
 from podserve.cluster.images import limits, loading
 from podserve.cluster.images.chats import ImageChats

@@ -10,7 +10,7 @@ import yaml
 from podserve.cluster.batch import run
 from podserve.cluster.batch.options import BatchOptions
 from podserve.cluster.cli.main import main
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.config.tpus import SLICES
 from tests.support.kuberay import container_of, groups_of, manifest, manifest_text, read_crd
 

@@ -8,7 +8,7 @@ from math import prod
 import pytest
 
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.plan.compiler import CompileJob, run_job
 from podserve.cluster.plan.report import assess
 from podserve.protos.errors import StartError

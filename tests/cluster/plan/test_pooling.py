@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.plan.report import make_plan
 from tests.support.deployments import production_model
 from tests.support.pooling_models import edit_json, write_json

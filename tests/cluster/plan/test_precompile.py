@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.parallel import make_parallel_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.plan.compiler import compiler_environment
 from podserve.cluster.plan.precompile import possible_deployments
 from podserve.cluster.plan.sizing import stage_configs

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.plan import report as report_module
 from podserve.cluster.plan.compiler import GraphResult, ProgramStats
 from podserve.cluster.plan.display import show

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.runtime.actors.context import deployment_name
 from podserve.cluster.runtime.authentication import parse_serve_arguments, require_key
 from podserve.cluster.runtime.launcher.private_head import private_folder

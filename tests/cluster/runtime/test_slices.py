@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 ENGINE = """
 import json, sys, time
 from podserve.cluster.runtime.launcher.engine import start_engine
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.protos.errors import StartError
 try:
     with start_engine(parse_settings(json.loads(sys.argv[1]))):

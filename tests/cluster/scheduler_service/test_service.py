@@ -13,7 +13,7 @@ import pytest_asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from podserve.cluster.config.parallel import make_parallel_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.scheduler_service import ingress_stream
 from podserve.cluster.scheduler_service.metrics import METRICS
 from podserve.cluster.scheduler_service.replica_info import ReplicaInfo, WorkerInfo

@@ -14,7 +14,7 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.protos.errors import StartError
 from podserve.worker.files.tokenizer import KNOWN_CLASSES, load_tokenizer
 from podserve.worker.sampling.grammars import Grammars

@@ -6,7 +6,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from podserve.cluster.config.parallel import make_parallel_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.config.sizing.memory import machine_memory
 from podserve.cluster.config.sizing.shapes import Sizer, token_buckets
 from podserve.protos.errors import StartError

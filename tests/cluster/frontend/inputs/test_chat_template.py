@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from podserve.cluster.config.engine import build_engine_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.errors import ApiError
 from podserve.cluster.frontend.inputs.prompts import PromptBuilder
 from podserve.cluster.frontend.offload import ThreadPools

@@ -6,7 +6,7 @@ import random
 import pytest
 from transformers.utils.chat_parsing import parse_response
 
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.events import ReasoningDelta
 from podserve.cluster.frontend.parsers.channels.formats import GEMMA4, HARMONY, find_channel_format
 from podserve.cluster.frontend.parsers.channels.parser import markers_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from podserve.cluster.config.parallel import make_parallel_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.config.tpus import SLICES, find_slice
 from podserve.cluster.runtime.placement.node_info import HOST_INDEX, SLICE_NAME, TPU_TYPE, NodeInfo
 from podserve.cluster.runtime.placement.policy import choose_nodes, describe_shortage

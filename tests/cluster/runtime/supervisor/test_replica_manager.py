@@ -8,7 +8,7 @@ import pytest
 import pytest_asyncio
 
 from podserve.cluster.config.parallel import make_parallel_config
-from podserve.cluster.config.settings import parse_settings
+from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.runtime.actors.worker import LoadProgress
 from podserve.cluster.runtime.placement.node_info import NodeInfo
 from podserve.cluster.runtime.supervisor import replica, replica_manager, restart_policy
