@@ -21,7 +21,11 @@ _OTHER_SPELLINGS = {
     "pipeline_parallel_size": ("-pp",),
     "quantization": ("-q",),
 }
-_PLACEHOLDERS = {"compile_cache": "PATH|URL", "compile_cache_size": "SIZE"}
+_PLACEHOLDERS = {
+    "compile_cache": "PATH|URL",
+    "compile_cache_size": "SIZE",
+    "lora_modules": "NAME=PATH...",
+}
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,7 @@ def _read_settings(
 def _models_in_lists(given: dict[str, Any]) -> Iterator[str]:
     """A flag that takes several values also takes a MODEL after them, and the default would run."""
     for name, values in given.items():
-        is_several = isinstance(values, list) and len(values) > 1
+        is_several = isinstance(values, list) and len(values) > 1 and name != "lora_modules"
         if is_several and ("/" in values[-1] or os.path.isdir(values[-1])):
             yield (
                 f"The last value of {flag_name(name)} looks like a model. Put MODEL before the "

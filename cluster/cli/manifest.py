@@ -17,7 +17,9 @@ _KIND = typer.Option(help="A RayService, or a RayJob that runs a batch.")
 _IMAGE = typer.Option(help="The image of every pod, built from deploy/Dockerfile.")
 _NAME = typer.Option(help="The resource's name.", show_default="podserve, or podserve-batch")
 _NAMESPACE = typer.Option(help="The resource's namespace.", show_default="kubectl's")
-_SECRET = typer.Option(help="The Secret with the keys api-key, hf-token and redis-password.")
+_SECRET = typer.Option(
+    help="The Secret with the keys api-key, admin-key, hf-token and redis-password."
+)
 _ACCOUNT = typer.Option(help="The Kubernetes service account of the pods, for access to buckets.")
 _CLAIM = typer.Option(
     help="A ReadWriteMany volume claim for the model cache.", show_default="each node's disk"

@@ -40,6 +40,7 @@ served-model-name: [llama, default]
 | Environment variable | Use |
 |---|---|
 | `PODSERVE_API_KEY` | The key, when there is no `--api-key`. `VLLM_API_KEY` comes after it. |
+| `PODSERVE_ADMIN_KEY` | The admin key, when there is no `--admin-key`. |
 | `HF_TOKEN` | Opens gated and private models on the hub. |
 | `HF_HUB_OFFLINE=1` | Starts from the cache, and takes a file that it lacks for absent. |
 | `RAY_ADDRESS` | The Ray cluster to join, when there is no `--ray-address`. |

@@ -98,6 +98,7 @@ class EngineConfig:
             settings.quantization,
             settings.kv_cache_dtype,
             settings.mm_processor_kwargs,
+            settings.logprobs_mode,
             settings.enforce_eager,
             settings.check_recompilation,
         ]

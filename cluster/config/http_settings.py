@@ -11,4 +11,7 @@ HTTP_ONLY = (
     "allowed_headers",
     "allow_credentials",
     "shutdown_timeout",
+    "enable_admin_api",
+    "admin_key",
+    "allowed_weights_path",
 )

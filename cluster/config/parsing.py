@@ -9,7 +9,7 @@ from pydantic import SecretStr, ValidationError
 
 from ...protos.errors import StartError
 from ...protos.urls import without_secrets
-from .settings import Settings, flag_name
+from .settings import KEY_VARIABLES, Settings, flag_name
 from .vllm_flags import REASON_OF, VLLM_FLAGS
 
 logger = logging.getLogger(__name__)
@@ -145,12 +145,19 @@ def _conflicts(settings: Settings, spellings: Mapping[str, str]) -> Iterator[str
         )
     if settings.language_model_only and settings.limit_mm_per_prompt.get("image"):
         yield "--language-model-only refuses images, and --limit-mm-per-prompt allows some."
+    if settings.lora_modules and not settings.enable_lora:
+        yield "--lora-modules needs --enable-lora."
+    if settings.enable_lora and (settings.max_cpu_loras or settings.max_loras) < settings.max_loras:
+        yield (
+            f"--max-cpu-loras {settings.max_cpu_loras} is less than --max-loras "
+            f"{settings.max_loras}, and an adapter on the device is also in host memory."
+        )
 
 
 def _explain(error: Any, value: Any) -> str:
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     field = error["loc"][0]
-    return f"{flag_name(field)}{'' if field == 'api_key' else _shown(value)}: {message}."
+    return f"{flag_name(field)}{'' if field in KEY_VARIABLES else _shown(value)}: {message}."
 
 
 def _shown(value: Any) -> str:

@@ -8,17 +8,23 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 from ...protos.urls import without_secrets
 from ...worker.backend.compilation.cache import DEFAULT_MAX_BYTES
 from . import values
+from .lora_modules import LoraModules
 from .values import Count, Json, Seconds, Text, Tokens, many, spelled
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 API_KEY_VARIABLE = "PODSERVE_API_KEY"
+ADMIN_KEY_VARIABLE = "PODSERVE_ADMIN_KEY"
+# The fields whose values are never shown, and the variables that stand in for them.
+KEY_VARIABLES = {"api_key": API_KEY_VARIABLE, "admin_key": ADMIN_KEY_VARIABLE}
 
-_MODEL, _CLUSTER, _ENGINE, _SERVER, _CHAT = (
+_MODEL, _CLUSTER, _ENGINE, _SERVER, _CHAT, _LORA, _ADMIN = (
     "Model",
     "Cluster",
     "Engine",
     "Server",
     "Chat and images",
+    "LoRA",
+    "Admin API",
 )
 
 
@@ -182,6 +188,12 @@ class Settings(BaseModel):
         ge=0,
         le=1024,
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _flag(
+        "raw_logprobs",
+        _ENGINE,
+        "Whether the logprobs of sampled tokens are the model's own, or those that they were drawn "
+        "from, after penalties, temperature and filters.",
+    )
     enforce_eager: bool = _flag(
         False, _ENGINE, "Skip warm-up, and load or compile each shape when it is first used."
     )
@@ -268,6 +280,30 @@ class Settings(BaseModel):
         [], _CHAT, "The only hosts that images are fetched from, private or not.", "any public host"
     )
 
+    enable_lora: bool = _flag(False, _LORA, "Serve LoRA adapters beside the base model.")
+    lora_modules: Annotated[LoraModules, values.json_list] = _flag(
+        [], _LORA, 'Adapters to load at start, each NAME=PATH or {"name": NAME, "path": PATH}.'
+    )
+    max_loras: Count = _flag(1, _LORA, "The most adapters in one step of a replica.", le=1024)
+    max_lora_rank: Count = _flag(16, _LORA, "The highest rank that an adapter may have.", le=1024)
+    max_cpu_loras: Count | None = _flag(
+        None, _LORA, "The adapters that a worker keeps in host memory.", "--max-loras", le=1 << 20
+    )
+
+    enable_admin_api: bool = _flag(
+        False, _ADMIN, "Open the routes that load adapters, pause, and update the weights."
+    )
+    admin_key: Annotated[list[SecretStr], values.api_keys] = _flag(
+        [], _ADMIN, "Keys that open those routes, and all others.", ADMIN_KEY_VARIABLE
+    )
+    allowed_weights_path: Annotated[list[Text], many] = _flag(
+        [],
+        _ADMIN,
+        "The folders, URLs and hub names (hf://ORG) under which those routes may read.",
+        "none",
+        repr=False,
+    )
+
     @property
     def takes_images(self) -> bool:
         return not self.language_model_only and self.limit_mm_per_prompt.get("image") != 0
@@ -280,17 +316,26 @@ class Settings(BaseModel):
     @property
     def api_keys(self) -> list[str]:
         """The keys of --api-key, or else the one in this process's environment."""
-        if self.api_key:
-            return [key.get_secret_value() for key in self.api_key]
         # Someone who only swaps vLLM's command for ours must not end up with an open server.
-        found = (os.environ.get(name, "").strip() for name in (API_KEY_VARIABLE, "VLLM_API_KEY"))
-        return [key for key in found if key][:1]
+        return _keys(self.api_key, API_KEY_VARIABLE, "VLLM_API_KEY")
+
+    @property
+    def admin_keys(self) -> list[str]:
+        """Like `api_keys`. There are none without --enable-admin-api."""
+        return _keys(self.admin_key, ADMIN_KEY_VARIABLE) if self.enable_admin_api else []
 
     def given(self) -> dict[str, Any]:
         """What was set, as JSON values that `parse_settings` reads back. Keys are left out."""
         return self.model_dump(
-            mode="json", exclude_unset=True, exclude_none=True, exclude={"api_key"}
+            mode="json", exclude_unset=True, exclude_none=True, exclude=set(KEY_VARIABLES)
         )
+
+
+def _keys(given: list[SecretStr], *variables: str) -> list[str]:
+    if given:
+        return [key.get_secret_value() for key in given]
+    found = (os.environ.get(name, "").strip() for name in variables)
+    return [key for key in found if key][:1]
 
 
 def flag_name(field: str) -> str:

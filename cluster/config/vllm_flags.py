@@ -69,11 +69,9 @@ REASONS: dict[str, dict[str, VllmFlag]] = {
         "hf_token": _REFUSED,
     },
     "Use --runner and --convert.": {"task": _only("auto")},
-    "Adapters are not implemented. Merge the adapter into the weights, and serve those.": {
-        "max_loras": _VALUE,
-        "max_lora_rank": _VALUE,
-        "enable_lora": _OFF,
-        "lora_modules": _REFUSED,
+    "An adapter has the type of --dtype, and is sharded as the weights that it changes are.": {
+        "lora_dtype": _only("auto"),
+        "fully_sharded_loras": _SWITCH,
     },
     "Speculative decoding is not implemented. Leave it out: answers are the same.": {
         "speculative_config": _REFUSED,

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...protos.errors import StartError
 from ..config.parallel import make_parallel_config
-from ..config.settings import Settings, flag_name
+from ..config.settings import KEY_VARIABLES, Settings, flag_name
 from ..config.tpus import SLICES, Slice, find_slice
 from .locations import check_compile_cache, check_model, refuse_password, template_for_pods
 
@@ -68,6 +68,11 @@ class ManifestConfig:
         check_model("The model", self.settings.model, self.claim_path)
         if self.settings.tokenizer:
             check_model("--tokenizer", self.settings.tokenizer, self.claim_path)
+        for module in self.settings.lora_modules:
+            check_model("--lora-modules", module.path, self.claim_path)
+        for path in self.settings.allowed_weights_path:
+            # The volume's own folder is allowed too.
+            check_model("--allowed-weights-path", posixpath.join(path, "*"), self.claim_path)
         if self.settings.compile_cache:
             check_compile_cache(self.settings.compile_cache, self.claim_path)
         if self.slices is not None and self.settings.replicas != "auto":
@@ -122,10 +127,10 @@ def _check_settings(settings: Settings) -> None:
         raise StartError("A manifest needs MODEL: a hub name, or a URL such as gs://BUCKET/model.")
     if settings.revision and re.match(r"/|(?!hf:)\w+://", settings.model):
         raise StartError(f"--revision applies to a hub name, and {settings.model} is none.")
-    if settings.api_key:
+    for flag in (flag_name(field) for field in KEY_VARIABLES if getattr(settings, field)):
         raise StartError(
-            "--api-key would put the key into the manifest. Store it under the key api-key of the "
-            "Secret that --secret names."
+            f"{flag} would put the key into the manifest. Store it under the key {flag[2:]} of "
+            "the Secret that --secret names."
         )
     if settings.ray_address:
         raise StartError("A manifest makes a Ray cluster of its own. Leave out --ray-address.")

@@ -36,6 +36,8 @@ def ray_service(config: ManifestConfig) -> str:
     needs = f"# The pods start once the Secret {config.secret} exists, with the key api-key.\n"
     if config.settings.allow_unauthenticated:
         needs = f"# Anyone may call it, unless the Secret {config.secret} has the key api-key.\n"
+    if config.settings.enable_admin_api:
+        needs += "# The pods also wait for its key admin-key, which opens the admin API.\n"
     needs += "# A gated model also needs its key hf-token.\n"
     return needs + _resource("RayService", config, spec)
 

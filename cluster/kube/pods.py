@@ -7,7 +7,7 @@ and the scheduler that it starts, off the head and off the slices.
 from importlib import metadata
 from typing import Any
 
-from ..config.settings import API_KEY_VARIABLE
+from ..config.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from ..runtime.environment import SERVE_VARIABLES
 from .config import ManifestConfig
 
@@ -221,6 +221,9 @@ def _open_to_clients(pod: Json, config: ManifestConfig) -> None:
 def _give_api_key(pod: Json, config: ManifestConfig) -> None:
     key = _from_secret(config, "api-key", optional=config.settings.allow_unauthenticated)
     _container(pod)["env"].append({"name": API_KEY_VARIABLE} | key)
+    if config.settings.enable_admin_api:
+        key = _from_secret(config, "admin-key", optional=False)
+        _container(pod)["env"].append({"name": ADMIN_KEY_VARIABLE} | key)
 
 
 def _keep_out_of_service(pod: Json) -> None:

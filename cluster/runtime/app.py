@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 from ..config.engine import build_engine_config
-from ..config.settings import API_KEY_VARIABLE
+from ..config.settings import KEY_VARIABLES
 from .actors.logs import publish_logs
 from .authentication import parse_serve_arguments, require_key, with_keys
 from .ingress.deployment import bind_ingress
@@ -25,15 +25,15 @@ def build_application(args: Mapping[str, Any]) -> serve.Application:
     publish_logs()
     settings = with_keys(with_proxy_address(parse_serve_arguments(args)))
     require_key(settings)
-    if (
-        ray.is_initialized()
-        and API_KEY_VARIABLE in ray.get_runtime_context().runtime_env.env_vars()
-    ):
-        logger.warning(
-            "Ray's dashboard shows the %s of a runtime_env. Set it on the nodes instead, or name a "
-            "file of keys in api_key_file.",
-            API_KEY_VARIABLE,
-        )
+    shown = ray.get_runtime_context().runtime_env.env_vars() if ray.is_initialized() else {}
+    for field, variable in KEY_VARIABLES.items():
+        if variable in shown:
+            logger.warning(
+                "Ray's dashboard shows the %s of a runtime_env. Set it on the nodes instead, or "
+                "name a file of keys in %s_file.",
+                variable,
+                field,
+            )
     build = partial(build_engine_config, with_cluster_tpu(settings))
     engine_config = retry_transient(build, settings.startup_timeout)
     for notice in (*engine_config.notices, *engine_config.parallel_config.notices):

@@ -162,6 +162,9 @@ class Sizer:
             max_bias_entries=_MAX_BIAS_ENTRIES,
             max_stop_tokens=_MAX_STOP_TOKENS,
         )
+        if settings.enable_lora:
+            shapes.max_loras, shapes.max_lora_rank = settings.max_loras, settings.max_lora_rank
+            shapes.max_cpu_loras = settings.max_cpu_loras or settings.max_loras
         if vision := self.spec.vision:
             # A run of the encoder takes tiles of one image.
             shapes.tile_buckets.extend(defaults.tile_buckets if vision.is_tiled else [1])

@@ -36,7 +36,7 @@ def run_server(settings: Settings, detach: bool) -> None:
         with interruptible(), ExitStack() as stack:
             if private:
                 settings = _claim_port(settings, stack)
-            elif settings.api_key:
+            elif settings.api_key or settings.admin_key:
                 hide_command_line("podserve serve")
             display = stack.enter_context(StartupDisplay())
             display.show_stage(f"{'Starting' if private else 'Joining'} Ray and reading the model")

@@ -78,8 +78,7 @@ def test_the_real_command_prints_one_notice_beside_its_output():
         "--trust-remote-code",
         "--trust_remote_code=True",
         "--no-trust-remote-code",
-        "--no-enable-lora",
-        "--enable-lora false",
+        "--lora-dtype auto",
         "--swap-space 16",
         "--cpu-offload-gb 0.0",
         "--load-format=runai_streamer",
@@ -97,8 +96,7 @@ def test_a_flag_that_changes_nothing_passes_and_leaves_the_model_after_it(run, n
 @pytest.mark.parametrize(
     ("flag", "part"),
     [
-        ("--enable-lora a/b", "Merge the adapter"),
-        ("--lora-modules a=b c=d", "Merge the adapter"),
+        ("--lora-dtype float16", "has the type of --dtype"),
         ("--cpu-offload-gb=16", "--cpu-offload-gb '16'. Weights and KV stay"),
         ("--load-format dummy", "'dummy'. It reads safetensors"),
         ("--speculative-config.method ngram", "Speculative decoding"),
@@ -123,13 +121,13 @@ def test_all_refusals_come_in_one_message_that_shows_no_secret(run, tmp_path):
     (tmp_path / "config.yaml").write_text("prot: 1\nuds: /a\nblock-size: 0\napi-key: sesame seed")
     line = (
         f"a/b --config {tmp_path / 'config.yaml'} --max-num-seq 8 -O3 --hf-token sesame --port=x "
-        "--enable-lora --dtype half --enforce-eager=maybe --seed 1 --seed 2 --trust-remote-code "
+        "--headless --dtype half --enforce-eager=maybe --seed 1 --seed 2 --trust-remote-code "
         "--max-num-seqs 64 --max-num-batched-tokens 32 --replicas many --api-keys=sesame"
     )
     heading, *problems = run(line, lines=16).splitlines()
     assert "15 problems" in heading
     expected = (
-        "--prot --uds --block-size --api-key --max-num-seq -O3 --hf-token --port --enable-lora "
+        "--prot --uds --block-size --api-key --max-num-seq -O3 --hf-token --port --headless "
         "--dtype --enforce-eager --seed --max-num-seqs --replicas --api-keys"
     )
     named = [re.search(r"-[\w-]+", problem)[0] for problem in problems]
@@ -139,8 +137,8 @@ def test_all_refusals_come_in_one_message_that_shows_no_secret(run, tmp_path):
 
 def test_serves_arguments_are_also_refused_together():
     with pytest.raises(StartError, match="4 problems") as refusal:
-        parse_serve_arguments({"api_key": "k", "enable_lora": True, "prot": 1, "dtype": "half"})
-    assert {"--enable-lora", "--prot", "--dtype"} <= set(flags_in(str(refusal.value)))
+        parse_serve_arguments({"api_key": "k", "headless": True, "prot": 1, "dtype": "half"})
+    assert {"--headless", "--prot", "--dtype"} <= set(flags_in(str(refusal.value)))
 
 
 def test_data_parallel_ranks_that_would_share_experts_are_refused(run, tmp_path):
