@@ -28,16 +28,28 @@ class Description(_message.Message):
     def __init__(self, status_json: _Optional[str] = ..., metrics_text: _Optional[str] = ...) -> None: ...
 
 class FromIngress(_message.Message):
-    __slots__ = ("hello", "submissions", "cancels", "state_revision")
+    __slots__ = ("hello", "submissions", "cancels", "state_revision", "http_replies")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     STATE_REVISION_FIELD_NUMBER: _ClassVar[int]
+    HTTP_REPLIES_FIELD_NUMBER: _ClassVar[int]
     hello: _handshake_pb2.Hello
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancels: _containers.RepeatedCompositeFieldContainer[Cancel]
     state_revision: int
-    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ..., state_revision: _Optional[int] = ...) -> None: ...
+    http_replies: _containers.RepeatedCompositeFieldContainer[HttpReplies]
+    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ..., state_revision: _Optional[int] = ..., http_replies: _Optional[_Iterable[_Union[HttpReplies, _Mapping]]] = ...) -> None: ...
+
+class HttpReplies(_message.Message):
+    __slots__ = ("route", "status", "count")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    route: str
+    status: int
+    count: int
+    def __init__(self, route: _Optional[str] = ..., status: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("requests", "id", "has_more", "shared")

@@ -126,6 +126,8 @@ class Scheduler:
         for cancel in message.cancels[:]:
             if sequence := self.ingresses.sequences[ingress_id].get(cancel.id):
                 self._abort(sequence, Finish.STOP if cancel.stopped else Finish.CANCELLED, now)
+        for replies in message.http_replies[:]:
+            self.stats.http_replies[replies.route, replies.status] += replies.count
 
     def tick(self, now: float) -> None:
         """Checks the deadlines. Call it several times a second."""

@@ -9,17 +9,20 @@ LATENCY_BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 1.5, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 2560.0),
 )
+# In tokens: 1, 2, 5, 10 and so on, as in vLLM, up to the longest contexts.
+LENGTH_BOUNDS = (*(m * 10.0**e for e in range(6) for m in (1, 2, 5)), 1e6)
 
 
 class Histogram:
-    def __init__(self) -> None:
+    def __init__(self, bounds: tuple[float, ...] = LATENCY_BOUNDS) -> None:
+        self.bounds = bounds
         # One for each bound, and one for what lies above them all. Not cumulative.
-        self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
+        self.counts = [0] * (len(bounds) + 1)
         self.sum = 0.0
 
-    def observe(self, seconds: float, times: int = 1) -> None:
-        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += times
-        self.sum += seconds * times
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.sum += value * times
 
 
 @dataclass
@@ -69,6 +72,8 @@ class SchedulerStats:
     graph_runs: Counter[str] = field(default_factory=Counter)
     # By Finish.Reason.
     finishes: Counter[int] = field(default_factory=Counter)
+    # Of all ingresses, by route and status.
+    http_replies: Counter[tuple[str, int]] = field(default_factory=Counter)
     replicas: defaultdict[int, ReplicaStats] = field(
         default_factory=lambda: defaultdict(ReplicaStats)
     )
@@ -78,3 +83,5 @@ class SchedulerStats:
     first_token: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)
     end_to_end: Histogram = field(default_factory=Histogram)
+    prompt_length: Histogram = field(default_factory=lambda: Histogram(LENGTH_BOUNDS))
+    output_length: Histogram = field(default_factory=lambda: Histogram(LENGTH_BOUNDS))

@@ -17,6 +17,7 @@ from ..frontend.frontend import Frontend
 from .docs_page import docs_page
 from .http.access import AccessMiddleware, record_of
 from .http.bodies import BodyReader
+from .http.reply_counts import ReplyCountMiddleware
 from .http.responses import error_response, json_response
 from .openai.routes import add_openai_routes
 from .openapi import describe_api
@@ -66,6 +67,7 @@ def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
             allow_credentials=settings.allow_credentials,
             expose_headers=["x-request-id", "retry-after"],
         )
+    app.add_middleware(ReplyCountMiddleware, routes=app.routes, count=frontend.client.count_reply)
     app.openapi = functools.cache(lambda: describe_api(app, bool(settings.api_keys)))
     _route_request_log(not settings.disable_log_requests)
     return app

@@ -58,11 +58,15 @@ def print_status(status: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
-    scheduler, replicas = status["scheduler"], status["replicas"]
+    replicas = status["replicas"]
+    processes = " ".join(
+        f"{name.title()}: pid {process['pid']} on node {process['node'][:8]}."
+        for name in ("scheduler", "supervisor")
+        if (process := status.get(name))
+    )
     console.print(
         f"{status['model']}: {'serving' if status['serving'] else 'not serving'}, "
-        f"{status['running']} running, {status['waiting']} waiting. "
-        f"Scheduler: pid {scheduler['pid']} on node {scheduler['node'][:8]}.\n",
+        f"{status['running']} running, {status['waiting']} waiting. {processes}\n",
         soft_wrap=True,
     )
     columns = ("Replica", "State", "Epoch", "Running", "KV used", "Node", "Address", "Pid")

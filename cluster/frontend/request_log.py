@@ -13,7 +13,7 @@ from .outputs.stream import OpenRequest
 logger = logging.getLogger("podserve.requests")
 
 # nginx's status for a client that left before the end.
-_CLIENT_LEFT = 499
+CLIENT_LEFT = 499
 _MAX_NAMES, _MAX_NAME_LENGTH = 8, 64
 
 
@@ -37,7 +37,7 @@ class RequestRecord:
         if isinstance(error, ApiError):
             self._write(_error_fields(error))
         else:
-            self._write({"status": 500 if isinstance(error, Exception) else _CLIENT_LEFT})
+            self._write({"status": 500 if isinstance(error, Exception) else CLIENT_LEFT})
 
     def log_finished(self, stream: OpenRequest) -> None:
         """Of several sequences, times are the longest and counts are the sum."""
@@ -46,7 +46,7 @@ class RequestRecord:
         state, usage = stream.state, stream.usage()
         finishes = [sequence.finish for sequence in state.sequences if sequence.finish]
         reasons = [self.finish_reason] if self.finish_reason else stream.finish_reasons()
-        outcome = {"status": 200 if stream.was_delivered else _CLIENT_LEFT}
+        outcome = {"status": 200 if stream.was_delivered else CLIENT_LEFT}
         self._write(
             {
                 **(_error_fields(state.error) if state.error else outcome),

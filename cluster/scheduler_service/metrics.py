@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from ...protos.scheduler_pb2 import Finish
 from ...scheduler.requests.metrics import SUCCESSES
 from ...scheduler.scheduler import Scheduler
-from ...scheduler.stats import LATENCY_BOUNDS, Histogram
+from ...scheduler.stats import Histogram
 
 # Present from the start, so that a rate over them is 0 and not absent. Workers may add others.
 _GRAPHS = ("model", "sample", "logprobs")
@@ -63,6 +63,13 @@ def _programs(scheduler: Scheduler) -> Labelled:
     return [
         ({"source": "compiled"}, scheduler.stats.programs_compiled),
         ({"source": "loaded"}, scheduler.stats.programs_loaded),
+    ]
+
+
+def _http_replies(scheduler: Scheduler) -> Labelled:
+    return [
+        ({"route": route, "status": str(status)}, count)
+        for (route, status), count in sorted(scheduler.stats.http_replies.items())
     ]
 
 
@@ -117,6 +124,12 @@ METRICS = tuple(MetricSpec(*row) for row in (
      _total("end_to_end")),
     ("vllm:request_queue_time_seconds", "histogram", "In the queue, until first admitted.",
      _total("queue_time")),
+    ("vllm:request_prompt_tokens", "histogram", "Prompt lengths of sequences that ended well.",
+     _total("prompt_length")),
+    ("vllm:request_generation_tokens", "histogram", "Output lengths of sequences that ended well.",
+     _total("output_length")),
+    ("podserve:http_requests_total", "counter", "HTTP replies of all ingress replicas.",
+     _http_replies),
     ("podserve:request_failure_total", "counter", "Sequences that were refused or cut short.",
      _finishes("reason", successful=False)),
     ("podserve:compilations_after_warmup_total", "counter", "Compiles after warm-up.",
@@ -176,7 +189,7 @@ class _SchedulerCollector(Collector):
             yield family
 
     def _add_histogram(self, family: Metric, histogram: Histogram) -> None:
-        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+        bounds = [*map(str, histogram.bounds), "+Inf"]
         for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
             family.add_sample(f"{family.name}_bucket", self._labels | {"le": bound}, count)
         family.add_sample(f"{family.name}_count", self._labels, sum(histogram.counts))

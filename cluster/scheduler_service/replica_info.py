@@ -6,6 +6,12 @@ READY = "ready"
 
 
 @dataclass(frozen=True)
+class SupervisorInfo:
+    pid: int
+    node: str
+
+
+@dataclass(frozen=True)
 class WorkerInfo:
     address: str
     pid: int
@@ -29,6 +35,11 @@ class ReplicaInfo:
     detail: str = ""
     # For people, while it starts: what it loads or compiles, and why its last start failed.
     progress: str = ""
+    # The share that is done of the stage in `progress`, if the stage has a count.
+    progress_share: float | None = None
+    # The nodes that it holds, in rank order, and their TPU slice if they are in one.
+    nodes: tuple[str, ...] = ()
+    slice_name: str | None = None
 
 
 @dataclass(frozen=True)

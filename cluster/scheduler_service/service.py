@@ -20,7 +20,7 @@ from ..config.engine import EngineConfig
 from .config import scheduler_config
 from .ingress_stream import IngressStream
 from .metrics import render_metrics
-from .replica_info import READY, Failure, ReplicaInfo
+from .replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
 from .status import build_status
 from .worker_stream import WorkerStream
 
@@ -39,6 +39,7 @@ class SchedulerService:
         self._hello = engine_config.hello(secret)
         self._model = engine_config.served_names[0]
         self._node = node
+        self._supervisor: SupervisorInfo | None = None
         self._replica_infos: dict[int, ReplicaInfo] = {}
         self._worker_streams: dict[ReplicaState, list[WorkerStream]] = {}
         self._ingress_streams: dict[int, IngressStream] = {}
@@ -76,6 +77,9 @@ class SchedulerService:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def set_supervisor(self, supervisor: SupervisorInfo) -> None:
+        self._supervisor = supervisor
 
     def set_replicas(self, replicas: Sequence[ReplicaInfo]) -> None:
         """Takes all replicas. The scheduler uses those that are ready, and drops any other."""
@@ -183,7 +187,13 @@ class SchedulerService:
         await self._authenticate(hello, context)
         scheduler, replica_infos = self._scheduler, self._replica_infos.values()
         status = build_status(
-            scheduler, replica_infos, self._failures, self._model, self._node, monotonic()
+            scheduler,
+            replica_infos,
+            self._failures,
+            self._supervisor,
+            self._model,
+            self._node,
+            monotonic(),
         )
         return Description(
             status_json=json.dumps(status), metrics_text=render_metrics(scheduler, self._model)

@@ -3,16 +3,18 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from ...scheduler.scheduler import Scheduler
-from .replica_info import READY, Failure, ReplicaInfo
+from .replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
 
 
 def build_status(
     scheduler: Scheduler,
     replica_infos: Iterable[ReplicaInfo],
     failures: Mapping[int, Failure],
+    supervisor: SupervisorInfo | None,
     model: str,
     node: str,
     now: float,
@@ -21,6 +23,7 @@ def build_status(
         "model": model,
         "serving": scheduler.serving,
         "scheduler": {"pid": os.getpid(), "node": node},
+        "supervisor": supervisor and asdict(supervisor),
         "running": scheduler.num_running,
         "waiting": scheduler.num_waiting,
         "suspects": scheduler.num_suspects,
@@ -60,6 +63,9 @@ def _replica_status(
         "epoch": info.epoch,
         "state": state,
         "detail": detail,
+        "progress": info.progress_share if info.progress else None,
+        "slice": info.slice_name,
+        "nodes": info.nodes,
         "running": replica.num_running if replica else 0,
         "slots": scheduler.config.shapes.max_num_seqs,
         "kv_usage": replica.kv_cache.usage if replica else 0.0,

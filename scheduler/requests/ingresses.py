@@ -100,7 +100,7 @@ class IngressRegistry:
         )
         if why:
             finish.message = why
-        sequence.metrics.record_finish(finish, self._stats, now)
+        sequence.metrics.record_finish(finish, len(sequence.tokens), self._stats, now)
         self._stats.finishes[reason] += 1
 
     def check_invariants(self, held: list[Sequence]) -> None:

@@ -50,8 +50,8 @@ class SequenceMetrics:
         self._failovers += 1
         stats.resumed_requests += 1
 
-    def record_finish(self, finish: Finish, stats: SchedulerStats, now: float) -> None:
-        """Also fills in the message's times and counts."""
+    def record_finish(self, finish: Finish, length: int, stats: SchedulerStats, now: float) -> None:
+        """Also fills in the message's times and counts. `length` is of prompt and output."""
         admitted = now if self._admitted_at is None else self._admitted_at
         first_token = now if self._first_token_at is None else self._first_token_at
         finish.queued_seconds = admitted - self.arrived_at
@@ -63,3 +63,5 @@ class SequenceMetrics:
             finish.failovers = self._failovers
         if finish.reason in SUCCESSES:
             stats.end_to_end.observe(self._age + now - self.arrived_at)
+            stats.prompt_length.observe(self._prompt_length)
+            stats.output_length.observe(length - self._prompt_length)

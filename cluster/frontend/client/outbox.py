@@ -4,7 +4,7 @@ What a request's sequences share is sent once. A large request goes in parts, wh
 those of other requests, so building or reading one message never holds an event loop for long.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from ....protos.sampling_pb2 import Sampling
@@ -26,9 +26,10 @@ class Outbox:
         # Of each request, the sequences that are left to send once its first part has gone.
         self._unsent: dict[RequestState, deque[tuple[SequenceState, bool]] | None] = {}
         self._cancelled: list[SequenceState] = []
+        self._http_replies: Counter[tuple[str, int]] = Counter()
 
     def __bool__(self) -> bool:
-        return bool(self._queue or self._cancelled)
+        return bool(self._queue or self._cancelled or self._http_replies)
 
     def submit(self, state: RequestState) -> None:
         self._queue.append(state)
@@ -39,6 +40,9 @@ class Outbox:
         if state not in self._unsent:
             self._cancelled.append(sequence)
 
+    def report(self, http_replies: Counter[tuple[str, int]]) -> None:
+        self._http_replies += http_replies
+
     def take(self) -> FromIngress:
         """The next message."""
         message, room = FromIngress(), _MESSAGE_TOKENS
@@ -47,6 +51,9 @@ class Outbox:
         for sequence in self._cancelled:
             message.cancels.add(id=sequence.request.id, stopped=sequence.cancel == Finish.STOP)
         self._cancelled.clear()
+        for (route, status), count in self._http_replies.items():
+            message.http_replies.add(route=route, status=status, count=count)
+        self._http_replies.clear()
         return message
 
     def _add_part(self, message: FromIngress, state: RequestState, room: int) -> int:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -65,6 +66,7 @@ class SchedulerClient:
         self._disconnected_at: float | None = time.monotonic()
         self._disconnect_reason = "no connection yet"
         self._accepted_requests = 0
+        self._http_replies: Counter[tuple[str, int]] = Counter()
 
     @property
     def serving(self) -> bool:
@@ -128,6 +130,10 @@ class SchedulerClient:
         else:
             self._outbox.cancel(sequence, self._open[sequence.request.id][1])
             self._has_messages.set()
+
+    def count_reply(self, route: str, status: int) -> None:
+        """The scheduler is told at the next tick at which it is there."""
+        self._http_replies[route, status] += 1
 
     async def _stay_connected(self) -> None:
         pause = _FIRST_RETRY_SECONDS
@@ -249,6 +255,7 @@ class SchedulerClient:
     async def _tick(self) -> None:
         for tick in itertools.count(1):
             await asyncio.sleep(_TICK_SECONDS)
+            self._report_replies()
             disconnected_for = (
                 None if self._disconnected_at is None else time.monotonic() - self._disconnected_at
             )
@@ -264,6 +271,12 @@ class SchedulerClient:
                 elif state.accepted or disconnected_for is not None:
                     state.needs_keep_alive = True
                     state.updated.set()
+
+    def _report_replies(self) -> None:
+        if self._outbox is not None and self._http_replies:
+            self._outbox.report(self._http_replies)
+            self._http_replies.clear()
+            self._has_messages.set()
 
     def _abort(self, state: RequestState) -> None:
         state.fail(self._unreachable())

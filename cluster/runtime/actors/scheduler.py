@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import ray
 
-from ...scheduler_service.replica_info import Failure, ReplicaInfo
+from ...scheduler_service.replica_info import Failure, ReplicaInfo, SupervisorInfo
 from .context import DeploymentContext
 from .logs import publish_logs
 
@@ -26,11 +26,15 @@ class SchedulerActor:
         return await asyncio.shield(self._start_task)
 
     async def update_replicas(
-        self, replicas: Sequence[ReplicaInfo], lost_with_node: Sequence[tuple[int, int]]
+        self,
+        replicas: Sequence[ReplicaInfo],
+        lost_with_node: Sequence[tuple[int, int]],
+        supervisor: SupervisorInfo,
     ) -> None:
         await self.address()
         for replica, epoch in lost_with_node:
             self._service.report_lost_node(replica, epoch)
+        self._service.set_supervisor(supervisor)
         self._service.set_replicas(replicas)
         self._has_replicas = True
 

@@ -12,7 +12,7 @@ from ray.util.placement_group import (
 )
 
 from ...config.parallel import ParallelConfig
-from .node_info import NODE_ID, TPU_TYPE, NodeInfo
+from .node_info import NODE_ID, SLICE_NAME, TPU_TYPE, NodeInfo
 from .policy import worker_resources
 
 _PAUSE_SECONDS = 10.0
@@ -24,6 +24,7 @@ class Reservation:
     # Bundle i is on nodes[i], for the worker of rank i.
     nodes: tuple[str, ...]
     group: PlacementGroup
+    slice_name: str | None
 
     @classmethod
     def create(cls, name: str, parallel_config: ParallelConfig, nodes: list[NodeInfo]) -> Self:
@@ -40,7 +41,7 @@ class Reservation:
         group = placement_group(
             bundles, name=name, lifetime="detached", bundle_label_selector=selectors
         )
-        return cls(name, tuple(node.id for node in nodes), group)
+        return cls(name, tuple(node.id for node in nodes), group, nodes[0].labels.get(SLICE_NAME))
 
     def release(self) -> None:
         remove_placement_group(self.group)

@@ -6,6 +6,7 @@ reconciles the replicas, one keeps the scheduler up to date, and one ends the de
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
-from ...scheduler_service.replica_info import READY, Failure, ReplicaInfo
+from ...scheduler_service.replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
 from ..actors.context import DeploymentContext
 from ..actors.logs import publish_logs
 from ..actors.registry import detached, remove_deployment, scheduler_name, supervisor_name
@@ -59,6 +60,7 @@ class Supervisor:
     async def __init__(self, context: DeploymentContext) -> None:
         publish_logs()
         self._context = context
+        self._info = SupervisorInfo(os.getpid(), ray.get_runtime_context().get_node_id())
         self._needs_reconcile, self._snapshot_changed = asyncio.Event(), asyncio.Event()
         self._manager = ReplicaManager(context, self._needs_reconcile.set)
         self._lifetime = DeploymentLifetime(context)
@@ -131,7 +133,7 @@ class Supervisor:
         """Sends the snapshot, then waits for the next one or for failures."""
         self._snapshot_changed.clear()
         replicas, lost_with_node = self._snapshot
-        await scheduler.update_replicas.remote(replicas, lost_with_node)
+        await scheduler.update_replicas.remote(replicas, lost_with_node, self._info)
         self._has_served |= any(info.state == READY for info in replicas)
         failures = asyncio.ensure_future(scheduler.poll_failures.remote())
         changed = asyncio.create_task(self._snapshot_changed.wait())

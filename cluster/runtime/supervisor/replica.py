@@ -61,6 +61,7 @@ class ManagedReplica:
     def start(self, epoch: int, reservation: Reservation) -> None:
         self.reservation = reservation
         self._set_progress(LoadProgress())
+        self._update(nodes=reservation.nodes, slice_name=reservation.slice_name)
         self._update(epoch=epoch, state=STARTING, detail="")
         self._task = asyncio.create_task(self._run_epoch(reservation))
 
@@ -92,6 +93,7 @@ class ManagedReplica:
         if self.reservation is not None:
             self.reservation.release()
             self.reservation = None
+            self._update(nodes=(), slice_name=None)
 
     def stop(self) -> None:
         self._stop_workers()
@@ -136,7 +138,8 @@ class ManagedReplica:
         self.progress = progress
         error = self._restarts.last_start_error
         suffix = f". Its last start failed: {error}" if error else ""
-        self.info = replace(self.info, progress=f"{progress}{suffix}")
+        share = progress.done / progress.total if progress.total else None
+        self.info = replace(self.info, progress=f"{progress}{suffix}", progress_share=share)
 
     def _update(self, **changes: object) -> None:
         info = replace(self.info, **changes)

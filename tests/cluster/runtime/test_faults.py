@@ -259,11 +259,14 @@ def test_a_new_supervisor_takes_its_workers_back(deployment, cluster):
     before, scheduler = replicas(server), server.status()["scheduler"]
     with deployment.streaming(deployment.plain):
         (supervisor,) = cluster.actors("/supervisor")
+        assert server.status()["supervisor"] == {key: supervisor[key] for key in ("pid", "node")}
         os.kill(supervisor["pid"], signal.SIGKILL)
         deployment.command.wait_for_output("takes its workers back")
     assert pids(wait_until_ready(server, 2)) == pids(before)
     assert server.status()["scheduler"] == scheduler
     assert len(cluster.actors("/worker-")) == 2
+    (successor,) = cluster.actors("/supervisor")
+    wait_for(lambda: server.status()["supervisor"]["pid"] == successor["pid"], "its status")
 
 
 def test_a_killed_ingress_drops_only_its_own_connections(deployment, cluster):

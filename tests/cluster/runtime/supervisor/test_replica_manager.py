@@ -104,6 +104,8 @@ async def test_a_refused_rebuild_stays_in_the_status_and_stops_no_other(deployme
         "Compiling 2/9. Its last start failed: The weights have changed.",
         "Compiling 2/9",
     ]
+    info = deployment.manager.replica_infos[1]
+    assert (info.progress_share, info.nodes) == (2 / 9, ("node",))
 
 
 @pytest.mark.asyncio
