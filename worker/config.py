@@ -20,6 +20,9 @@ class WorkerConfig:
     # Grammars need the vocabulary, and the tokens that may end a text.
     tokenizer_files: ModelFiles
     eos_tokens: tuple[int, ...]
+    # The version of the weights that `files` is.
+    weights_id: int = 0
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
 
     device: Literal["cpu", "tpu"] = "cpu"
     # None unless the device is a TPU.

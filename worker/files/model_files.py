@@ -105,7 +105,10 @@ class ModelFiles:
                 snapshot = Snapshot.pin(*named, probes[0], cache_dir)
                 location = f"{snapshot.repo}/{snapshot.subfolder}".rstrip("/")
                 return cls("hub", location, snapshot.commit, snapshot)
-        files = cls("url", model.rstrip("/")) if "://" in model else cls("folder", _folder(model))
+        if "://" in model:
+            files = cls("url", model.rstrip("/"))
+        else:
+            files = cls("folder", _folder(model, probes[0]))
         if revision is not None:
             raise StartError(f"--revision applies to a hub name, and {model} is a {files.kind}.")
         if not any(map(files.exists, probes)):
@@ -238,10 +241,10 @@ def _is_path(model: str) -> bool:
         return False
 
 
-def _folder(model: str) -> str:
+def _folder(model: str, probe: str) -> str:
     path = Path(model).expanduser()
     if path.is_file():
-        raise StartError(f"{model} is a file. Name the folder that holds config.json.")
+        raise StartError(f"{model} is a file. Name the folder that holds {probe}.")
     if not path.is_dir():
         raise StartError(f"There is no folder {model}.")
     return str(path.resolve())

@@ -23,9 +23,13 @@ _WRITE_KEYS = (
 class FilesChangedError(StartError):
     """Its argument is the path or URL of the file."""
 
+    @property
+    def url(self) -> str:
+        return super().__str__()
+
     def __str__(self) -> str:
         return (
-            f"The model's files changed after the server started: {super().__str__()} is no longer "
+            f"The model's files changed after the server started: {self.url} is no longer "
             "the same. Restart the server to serve the new files."
         )
 

@@ -6,27 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from ...protos.errors import StartError
-from .safetensors_file import PARALLEL_RANGES, RANGE_BYTES, SafetensorsFile
+from .safetensors_file import PARALLEL_RANGES, RANGE_BYTES
 from .weight_files import WeightFiles
-
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.half,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-}
 
 
 class Checkpoint(WeightFiles):
     """The tensors of a model. Call `check_unchanged` after the last read."""
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self.file_of(name).entries[name].shape
-
-    def is_fp8(self, name: str) -> bool:
-        return _dtype_of(self.file_of(name), name) == torch.float8_e4m3fn
 
     def read(
         self,
@@ -40,7 +25,7 @@ class Checkpoint(WeightFiles):
         The others are never fetched. The blocks and the scales of MXFP4 are bytes.
         """
         file = self.file_of(name)
-        entry, dtype = file.entries[name], _dtype_of(file, name, is_mxfp4)
+        entry, dtype = file.entries[name], getattr(torch, self.dtype(name, is_mxfp4))
         whole = entry.shape if index is None else entry.shape[1:]
         offset = entry.start + (index or 0) * math.prod(whole) * dtype.itemsize
         shape = whole or (1,)
@@ -66,18 +51,3 @@ class Checkpoint(WeightFiles):
             with ThreadPoolExecutor(PARALLEL_RANGES) as pool:
                 list(pool.map(fetch, range(0, len(rows), rows_per_range)))
         return out if whole else out[0]
-
-
-def _dtype_of(file: SafetensorsFile, name: str, is_mxfp4: bool = False) -> torch.dtype:
-    entry = file.entries[name]
-    if is_mxfp4 and entry.dtype != "U8":
-        raise StartError(f"{name} in {file.url} is stored as {entry.dtype}, and MXFP4 needs U8.")
-    if not is_mxfp4 and entry.dtype not in _DTYPES:
-        raise StartError(
-            f"{name} in {file.url} is stored as {entry.dtype}. Use a checkpoint in bfloat16, "
-            "float16, float32 or FP8 (e4m3); --quantization int8 quantizes it while loading."
-        )
-    dtype = torch.uint8 if is_mxfp4 else _DTYPES[entry.dtype]
-    if entry.end - entry.start != math.prod(entry.shape) * dtype.itemsize:
-        raise file.damaged(f"the bytes of {name} do not match its shape")
-    return dtype

@@ -17,7 +17,7 @@ from .formats import FP4_PER_WORD, FP8, WeightFormat
 from .quantization import mxfp4_scales, quantize
 from .safetensors_file import PARALLEL_RANGES
 from .sharding import ZEROS
-from .tensor_lookup import CheckpointTensor, find_tensor
+from .tensor_lookup import CheckpointTensor, find_kv_scale, find_tensor
 
 # A weight's values, and then its scales if it has them.
 Parts = tuple[torch.Tensor, ...]
@@ -122,10 +122,9 @@ class WeightReader:
         return _take(_take(grid, 0, rows // height), 1, columns // width)
 
     def _read_kv_scale(self) -> torch.Tensor:
-        name = self.checkpoint.find(self.weight.sources)
-        if name is None and not (self.fp8 and self.fp8.has_kv_scales):
+        name = find_kv_scale(self.checkpoint, self.fp8, self.weight)
+        if name is None:
             return torch.ones(1)
-        name = name or self.weight.sources[0]
         scale = self.checkpoint.read(name).float().flatten()
         if len(scale) != 1 or not 0 < scale.item() < math.inf:
             raise StartError(

@@ -6,6 +6,7 @@ the length of a JSON header, the header, then each tensor's bytes in row-major o
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +20,16 @@ PARALLEL_RANGES = 16
 RANGE_BYTES = 4 * 2**20
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SAMPLE_BYTES = 16 * 2**10
+# The format's types that are read: each one's name in torch and NumPy, and its bytes.
+_DTYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "U8": ("uint8", 1),
+}
+FLOAT_DTYPES = _DTYPES.keys() - {"U8"}
 
 
 @dataclass(frozen=True)
@@ -54,20 +65,28 @@ class SafetensorsFile:
         try:
             entries = {
                 name: TensorEntry(
-                    fields["dtype"],
-                    tuple(fields["shape"]),
-                    8 + length + fields["data_offsets"][0],
-                    8 + length + fields["data_offsets"][1],
+                    str(fields["dtype"]),
+                    tuple(map(_count, fields["shape"])),
+                    8 + length + _count(fields["data_offsets"][0]),
+                    8 + length + _count(fields["data_offsets"][1]),
                 )
                 for name, fields in json.loads(self.read(range(8, 8 + length))).items()
                 if name != "__metadata__"
             }
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self.damaged("its header is not that of a safetensors file") from None
         needed = max((entry.end for entry in entries.values()), default=0)
         if needed > self.size:
             raise self.damaged(f"it is truncated at {self.size:,} of {needed:,} bytes")
         return entries
+
+    def dtype(self, name: str) -> str:
+        """Of a tensor of floats or of bytes. Raises StartError unless it has all of its values."""
+        entry = self.entries[name]
+        dtype, item_bytes = _DTYPES[entry.dtype]
+        if entry.end - entry.start != math.prod(entry.shape) * item_bytes:
+            raise self.damaged(f"the bytes of {name} do not match its shape")
+        return dtype
 
     def read(self, span: range) -> bytes:
         try:
@@ -121,3 +140,9 @@ class SafetensorsFile:
             f"The server of {self.url} does not serve byte ranges. Use a store that does, or "
             "copy the model to a folder."
         )
+
+
+def _count(value: object) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise ValueError(value)
+    return value

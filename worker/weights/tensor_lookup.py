@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ...protos.errors import StartError
 from ..models.declarations.weight import Weight
 from ..models.spec import MXFP4_BLOCK, Fp8Checkpoint
-from .checkpoint import Checkpoint
+from .formats import FP8
+from .weight_files import WeightFiles
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 
@@ -26,7 +27,7 @@ class CheckpointTensor:
 
 
 def find_tensor(
-    checkpoint: Checkpoint, fp8: Fp8Checkpoint | None, weight: Weight, expert: int | None = None
+    checkpoint: WeightFiles, fp8: Fp8Checkpoint | None, weight: Weight, expert: int | None = None
 ) -> CheckpointTensor:
     """Raises StartError."""
     name, shape, index, first_row = _locate(checkpoint, weight, expert)
@@ -36,7 +37,7 @@ def find_tensor(
     if weight.is_source_transposed:
         shape = (shape[0], shape[2], shape[1])
     _check_shape(checkpoint, name, shape)
-    if not checkpoint.is_fp8(name):
+    if checkpoint.dtype(name) != FP8:
         if weight.fp8_block:
             raise StartError(
                 f"{name} is not stored in FP8, though quantization_config in config.json says so. "
@@ -63,20 +64,33 @@ def find_tensor(
         _check_shape(checkpoint, scales, (*experts, *grid))
     if fp8.block[0] and first_row % block[0]:
         raise StartError(f"A block of {scales} spans two of the matrices that {name} holds.")
+    checkpoint.dtype(scales)
     return CheckpointTensor(name, index, first_row, scales, block)
 
 
-def _find_mxfp4_scales(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> str:
+def find_kv_scale(checkpoint: WeightFiles, fp8: Fp8Checkpoint | None, weight: Weight) -> str | None:
+    """None if the checkpoint has none, and need not. Raises StartError."""
+    name = checkpoint.find(weight.sources)
+    if name is None and not (fp8 and fp8.has_kv_scales):
+        return None
+    name = name or weight.sources[0]
+    checkpoint.dtype(name)
+    return name
+
+
+def _find_mxfp4_scales(checkpoint: WeightFiles, name: str, shape: tuple[int, ...]) -> str:
     """`shape` counts values, of which a byte holds two."""
     grid = (*shape[:-1], shape[-1] // MXFP4_BLOCK)
     scales = name.removesuffix("_blocks") + "_scales"
     _check_shape(checkpoint, name, (*grid, MXFP4_BLOCK // 2))
     _check_shape(checkpoint, scales, grid)
+    for each in (name, scales):
+        checkpoint.dtype(each, is_mxfp4=True)
     return scales
 
 
 def _locate(
-    checkpoint: Checkpoint, weight: Weight, expert: int | None
+    checkpoint: WeightFiles, weight: Weight, expert: int | None
 ) -> tuple[str, tuple[int, ...], int | None, int]:
     """The tensor's name and shape, and the index and the row at which the weight starts in it."""
     if (name := checkpoint.find(weight.fused_sources)) or not weight.sources:
@@ -92,7 +106,7 @@ def _locate(
     return checkpoint.find(weight.sources) or name, weight.shape, expert, 0
 
 
-def _check_shape(checkpoint: Checkpoint, name: str, expected: tuple[int, ...]) -> None:
+def _check_shape(checkpoint: WeightFiles, name: str, expected: tuple[int, ...]) -> None:
     if (shape := checkpoint.shape(name)) != expected:
         raise StartError(
             f"{name} has the shape {list(shape)} in the checkpoint, but config.json makes it "

@@ -8,7 +8,8 @@ from functools import cached_property
 from ...protos.errors import StartError
 from ..files.model_files import MissingFileError, ModelFiles, PinnedFile
 from ..files.stores import FilesChangedError, file_version
-from .safetensors_file import SafetensorsFile
+from ..models.spec import DecoderSpec
+from .safetensors_file import FLOAT_DTYPES, SafetensorsFile
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -84,6 +85,29 @@ class WeightFiles:
             )
         return file
 
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return self.file_of(tensor).entries[tensor].shape
+
+    def dtype(self, tensor: str, is_mxfp4: bool = False) -> str:
+        """Raises StartError unless it can be read. The blocks and the scales of MXFP4 are bytes."""
+        file = self.file_of(tensor)
+        stored = file.entries[tensor].dtype
+        if is_mxfp4 and stored != "U8":
+            raise StartError(f"{tensor} in {file.url} is stored as {stored}, and MXFP4 needs U8.")
+        if not is_mxfp4 and stored not in FLOAT_DTYPES:
+            raise StartError(
+                f"{tensor} in {file.url} is stored as {stored}. Use a checkpoint in bfloat16, "
+                "float16, float32 or FP8 (e4m3); --quantization int8 quantizes it while loading."
+            )
+        return file.dtype(tensor)
+
+    def has_own_head(self, decoder: DecoderSpec) -> bool:
+        """Whether it has an embedding, and an output head that differs from that."""
+        if not self.has_any(decoder.head_names):
+            return False
+        head, embedding = self.find(decoder.head_names), self.find(decoder.embedding_names)
+        return head is not None and embedding is not None and not self.are_equal(head, embedding)
+
     def are_equal(self, first: str, second: str) -> bool:
         """Whether two tensors have the same type, shape and bytes."""
         one, other = self.file_of(first), self.file_of(second)
@@ -127,6 +151,9 @@ class WeightFiles:
             raise StartError(
                 f"{self._index_name} has no weight_map. Save or download the model again."
             )
+        for name in set(weight_map.values()):
+            if name.startswith("/") or ".." in name.split("/"):
+                raise StartError(f"{self._index_name} lists {name!r:.200}, outside its folder.")
         return weight_map
 
     def _open(self, name: str) -> SafetensorsFile | None:

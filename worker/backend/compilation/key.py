@@ -22,7 +22,7 @@ _OTHER_VARIABLES = {"JAX_PLATFORMS", "JAX_FORCE_TPU_INIT"}
 # Any other field of WorkerConfig is a part of the key. The weights' values are not, so all
 # fine-tunes of a model share their programs.
 _OTHER_FIELDS = {
-    *("files", "tokenizer_files", "eos_tokens"),
+    *("files", "weights_id", "tokenizer_files", "eos_tokens"),
     *("enforce_eager", "check_recompilation", "compile_cache"),
 }
 
