@@ -1,5 +1,6 @@
 """How many pages a sequence needs of each cache group, and how many sequences the pools hold."""
 
+from bisect import bisect
 from collections import Counter
 
 from .shapes_pb2 import CacheGroup, Shapes
@@ -45,6 +46,16 @@ def pages_needed(shapes: Shapes, length: int) -> Counter[int]:
     for index, group in enumerate(shapes.cache_groups):
         needed[pool_of(shapes, index)] += group.num_tables * max_entries(group, length, chunk)
     return needed
+
+
+def max_cached_length(shapes: Shapes) -> int:
+    """The most tokens of one sequence that the pools have room for, up to the model's context."""
+
+    def is_too_long(length: int) -> bool:
+        needed = pages_needed(shapes, length)
+        return any(needed[pool] >= size for pool, size in pool_sizes(shapes).items())
+
+    return bisect(range(1, shapes.max_model_len + 1), False, key=is_too_long)
 
 
 def max_concurrency(shapes: Shapes) -> float:

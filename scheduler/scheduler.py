@@ -7,8 +7,10 @@ A step has three parts. `schedule` builds it, the caller has the replica's worke
 from dataclasses import dataclass
 from itertools import count
 
+from ..protos.cache_groups import max_cached_length
+from ..protos.engine_state_pb2 import EngineState, LoraAdapter
 from ..protos.scheduler_pb2 import Finish, FromIngress, ToIngress
-from ..protos.worker_pb2 import FromWorker, StepResult, ToWorker, Welcome
+from ..protos.worker_pb2 import FromWorker, LoraLoaded, StepResult, ToWorker, Welcome
 from .cache.encoder_cache import EncoderCache
 from .config import SchedulerConfig
 from .policy.crash_history import DENYLIST_MESSAGE
@@ -17,15 +19,18 @@ from .policy.router import ReplicaSet, Router
 from .replica.state import ReplicaState
 from .replica.worker_monitor import ReplicaFault
 from .requests.ingresses import IngressRegistry
-from .requests.sequence import URGENT, Sequence
+from .requests.sequence import ORDINARY, URGENT, Sequence
 from .requests.validation import validation_error
 from .requests.waiting import WaitingQueue
+from .state_sync import EngineStateSync
 from .stats import Failover, SchedulerStats
 from .step.builder import StepBuilder
 from .step.results import ResultProcessor
 
 # A longer gap between two ticks means that the scheduler stalled, which is no worker's fault.
 _LONGEST_TICK = 0.5
+# How long a replica that could not read an adapter leaves it to those that have it.
+_LORA_RETRY_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -36,6 +41,8 @@ class SchedulerOutput:
     replies: dict[int, ToIngress]
     # Replicas that need a rebuild, and why.
     failures: list[tuple[ReplicaState, str]]
+    # By digest: why a replica could not read an adapter.
+    lora_errors: dict[bytes, str]
 
 
 class Scheduler:
@@ -50,9 +57,11 @@ class Scheduler:
         self._quarantine = Quarantine(
             config, self.replicas, self._queue, self._router, self.ingresses, stats
         )
-        self._builder = StepBuilder(config, self._quarantine.enqueue, stats)
+        self._sync = EngineStateSync(self.replicas, self.ingresses, self._quarantine.enqueue)
+        self._builder = StepBuilder(config, self._enqueue, stats)
         self._results = ResultProcessor(self.ingresses, stats)
         self._max_inflight = config.max_inflight_steps
+        self._max_cached_length = max_cached_length(config.shapes)
         self._tickets = count(config.first_ticket)
 
         # Replicas that may have a step to send, or room that they lacked.
@@ -60,6 +69,7 @@ class Scheduler:
         # For the next output.
         self._steps: list[tuple[ReplicaState, int | None, ToWorker]] = []
         self._failures: list[tuple[ReplicaState, str]] = []
+        self._lora_errors: dict[bytes, str] = {}
         self._last_tick: float | None = None
         # When the last replica went. None while one serves, and before the first one has.
         self._outage_since: float | None = None
@@ -68,15 +78,18 @@ class Scheduler:
         """Admits waiting sequences, and builds every step that the events so far allow."""
         while True:
             changed, self._changed = self._changed, {}
-            # With no suspects this is just `Router.route`.
-            self._quarantine.route(changed, now)
+            for replica in changed:
+                if replica.has_stale_caches and replica.ready_at is not None:
+                    self._sync_replica(replica, now)
+            self._route(changed, now)
             for replica in changed:
                 if replica.ready_at is not None:
                     self._schedule_step(replica)
             if not self._changed:
                 break
-        output = SchedulerOutput(self._steps, self.ingresses.take_replies(), self._failures)
-        self._steps, self._failures = [], []
+        replies = self.ingresses.take_replies()
+        output = SchedulerOutput(self._steps, replies, self._failures, self._lora_errors)
+        self._steps, self._failures, self._lora_errors = [], [], {}
         return output
 
     def update_from_output(
@@ -85,6 +98,8 @@ class Scheduler:
         """Takes one worker's result, and applies the step once all workers have run it."""
         if not replica.monitor.on_result(rank, result, replica.inflight.last_number):
             return
+        if replica.has_stale_caches:
+            replica.weights.on_result(rank, result)
         if step := replica.inflight.on_result(rank, result):
             self._results.apply(replica, step, now)
             self._changed[replica] = None
@@ -111,6 +126,8 @@ class Scheduler:
                 case "grammar_ready":
                     if running := replica.slots.running.get(message.grammar_ready.slot):
                         running.on_grammar_ready(rank, message.grammar_ready.step)
+                case "lora_loaded":
+                    self._on_lora_loaded(replica, rank, message.lora_loaded, now)
                 case "fault":
                     raise ReplicaFault(f"worker {rank} failed: {message.fault}")
         except ReplicaFault as fault:
@@ -119,6 +136,8 @@ class Scheduler:
             self._changed[replica] = None
 
     def on_ingress_message(self, ingress_id: int, message: FromIngress, now: float) -> None:
+        if message.HasField("state_revision"):
+            self.ingresses.confirm(ingress_id, message.state_revision)
         for part in message.submissions[:]:
             if submission := self.ingresses.parse(ingress_id, part, self._validate, now):
                 sequences, error = submission
@@ -161,6 +180,40 @@ class Scheduler:
         self.replicas[id] = ReplicaState(id, epoch, config, cache, self._queue, self.stats)
         return self.replicas[id]
 
+    def set_state(self, state: EngineState, now: float) -> None:
+        sync = self._sync
+        # To a new scheduler a pause is no change, and those that wait came after it.
+        is_new_pause = state.pause != sync.pause and sync.has_state
+        sync.set(state)
+        self._router.urgent_only = state.pause == EngineState.WAIT
+        if state.pause == EngineState.ABORT:
+            for sequence in self.ingresses.open_sequences():
+                if is_new_pause or sequence.has_output():
+                    self._abort(sequence, Finish.ABORTED, now)
+        elif state.pause == EngineState.WAIT:
+            for sequence in self._queue.take_all():
+                self._enqueue(sequence)
+        self._changed |= dict.fromkeys(self.replicas.values())
+
+    def is_applied(self, revision: int) -> bool:
+        """Whether all parts act on this revision of the state, or on a later one."""
+        first = self._queue.peek()
+        is_urgent = first is not None and first.tier == URGENT
+        return self._sync.is_applied(revision, is_urgent or bool(self._quarantine.open_suspects()))
+
+    def update_error(self) -> str | None:
+        """Why some replica could not load the state's `next_weights`."""
+        return self._sync.update_error()
+
+    def prefetch_lora(self, adapter: LoraAdapter) -> None:
+        """Has each replica that has room read the adapter, before any sequence needs it."""
+        for replica in self.replicas.values():
+            if replica.usable and replica.lora_cache.load(adapter):
+                self._changed[replica] = None
+
+    def is_loading_lora(self, digest: bytes) -> bool:
+        return any(replica.lora_cache.is_loading(digest) for replica in self.replicas.values())
+
     def set_draining(self, replica: ReplicaState, draining: bool, now: float) -> None:
         if replica.draining != draining:
             replica.set_draining(draining)
@@ -187,6 +240,10 @@ class Scheduler:
         self._quarantine.on_lost_node((id, epoch))
 
     @property
+    def state(self) -> EngineState:
+        return self._sync.state
+
+    @property
     def num_running(self) -> int:
         return sum(replica.num_running for replica in self.replicas.values())
 
@@ -209,10 +266,22 @@ class Scheduler:
         suspects = [suspect.sequence for suspect in self._quarantine.open_suspects()]
         self.ingresses.check_invariants([*running, *self._queue, *suspects])
 
+    def _route(self, changed: ReplicaSet, now: float) -> None:
+        if not self._sync.is_frozen:
+            # With no suspects this is just `Router.route`.
+            self._quarantine.route(changed, now)
+
+    def _sync_replica(self, replica: ReplicaState, now: float) -> None:
+        try:
+            if weights := self._sync.advance(replica):
+                self._steps.append((replica, None, self._builder.build_update(replica, weights)))
+        except ReplicaFault as fault:
+            self.fail_replica(replica, str(fault), now)
+
     def _schedule_step(self, replica: ReplicaState) -> None:
         """Builds the replica's next step, and asks for another round if more could follow."""
         num_queued = self._queue.size
-        if step := self._builder.build(replica):
+        if step := self._builder.build(replica, not self._sync.is_frozen):
             self._steps.append((replica, None, step))
             inflight = replica.inflight.steps
             if len(inflight) < self._max_inflight or (inflight[-1].chunks and replica.is_open()):
@@ -223,7 +292,7 @@ class Scheduler:
     def _validate(self, sequence: Sequence) -> str | None:
         if self._quarantine.is_denylisted(sequence):
             return DENYLIST_MESSAGE
-        return validation_error(sequence, self.config.shapes)
+        return validation_error(sequence, self.config.shapes, self._max_cached_length)
 
     def _submit(self, sequences: list[Sequence], error: str | None, now: float) -> None:
         """Queues all sequences of an API request, or refuses all."""
@@ -243,7 +312,7 @@ class Scheduler:
         if not self._queue.is_full(priority, limit, self.num_suspects):
             return False
         # A burst is no overload while replicas have room for it.
-        self._quarantine.route(self._changed, now)
+        self._route(self._changed, now)
         return self._queue.is_full(priority, limit, self.num_suspects)
 
     def _add_sequence(self, sequence: Sequence, now: float) -> None:
@@ -255,8 +324,15 @@ class Scheduler:
             self.ingresses.finish(sequence, Finish.STOP, now)
         elif sequence.is_complete():
             self.ingresses.finish(sequence, Finish.LENGTH, now)
+        elif self._sync.pause == EngineState.ABORT and sequence.has_output():
+            self.ingresses.finish(sequence, Finish.ABORTED, now)
         else:
-            self._quarantine.enqueue(sequence)
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if self._router.urgent_only:
+            sequence.set_tier(URGENT if sequence.has_output() else ORDINARY)
+        self._quarantine.enqueue(sequence)
 
     def _abort(self, sequence: Sequence, reason: Finish.Reason, now: float, why: str = "") -> None:
         """Finishes a sequence, wherever it is."""
@@ -272,7 +348,25 @@ class Scheduler:
         missed = replica.monitor.on_welcome(rank, welcome)
         if missed is not None:
             self._steps += [(replica, behind, ToWorker(step=step)) for behind, step in missed]
-            self._steps.append((replica, None, self._builder.build_reset(replica)))
+            reset = self._builder.build_reset(replica, self._sync.wanted_weights)
+            self._steps.append((replica, None, reset))
+
+    def _on_lora_loaded(
+        self, replica: ReplicaState, rank: int, loaded: LoraLoaded, now: float
+    ) -> None:
+        """An adapter that no replica can have ends the sequences that wait for it."""
+        digest = loaded.digest
+        if not replica.lora_cache.on_loaded(rank, loaded) or not loaded.error:
+            return
+        self._lora_errors[digest] = loaded.error
+        if any(r.usable and r.lora_cache.is_loaded(digest) for r in self.replicas.values()):
+            replica.lora_cache.defer_retry(digest, now + _LORA_RETRY_SECONDS)
+            return
+        reason = Finish.UNAVAILABLE if loaded.transient else Finish.REJECTED
+        for sequence in self.ingresses.open_sequences():
+            if sequence.lora and sequence.lora.digest == digest:
+                why = f"the adapter {sequence.lora.name!r} could not be loaded: {loaded.error}"
+                self._abort(sequence, reason, now, why)
 
     def _update_serving(self, now: float) -> None:
         """Empties draining replicas if others can serve, and tells ingresses whether any can."""

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
 import grpc
 
+from ...protos.engine_state_pb2 import EngineState, LoraAdapter
 from ...protos.handshake import GRPC_OPTIONS, refusal
 from ...protos.handshake_pb2 import Hello
 from ...protos.scheduler_pb2 import Description, FromIngress
@@ -46,6 +47,10 @@ class SchedulerService:
         # The last failure of each replica.
         self._failures: dict[int, Failure] = {}
         self._failed = asyncio.Event()
+        # Set after each `schedule`.
+        self._scheduled = asyncio.Event()
+        # For each call of `prefetch_lora` under way: the adapter's digest, and the errors so far.
+        self._prefetches: list[tuple[bytes, list[str]]] = []
         self._schedule_is_due = False
         self._server: grpc.aio.Server | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -81,6 +86,37 @@ class SchedulerService:
     def set_supervisor(self, supervisor: SupervisorInfo) -> None:
         self._supervisor = supervisor
 
+    def set_state(self, state: EngineState) -> None:
+        """Call it before the first `set_replicas`, so that no token is of unknown weights."""
+        if state != self._scheduler.state:
+            self._scheduler.set_state(state, monotonic())
+            self._schedule_soon()
+
+    async def wait_until_applied(self, revision: int) -> str | None:
+        """Until all parts act on this revision. Returns why `next_weights` failed, if they did."""
+        scheduler = self._scheduler
+
+        def is_decided() -> bool:
+            has_failed = scheduler.state.revision >= revision and scheduler.update_error()
+            return bool(has_failed) or scheduler.is_applied(revision)
+
+        await self._wait_until(is_decided)
+        return scheduler.update_error()
+
+    async def prefetch_lora(self, adapter: LoraAdapter) -> str | None:
+        """Has the replicas read an adapter. Returns why one of them could not."""
+        errors: list[str] = []
+        self._prefetches.append((adapter.digest, errors))
+        try:
+            self._scheduler.prefetch_lora(adapter)
+            self._schedule()
+            await self._wait_until(lambda: not self._scheduler.is_loading_lora(adapter.digest))
+            # An error comes out of the `schedule` that follows it.
+            self._schedule()
+        finally:
+            self._prefetches = [each for each in self._prefetches if each[1] is not errors]
+        return errors[0] if errors else None
+
     def set_replicas(self, replicas: Sequence[ReplicaInfo]) -> None:
         """Takes all replicas. The scheduler uses those that are ready, and drops any other."""
         scheduler, now = self._scheduler, monotonic()
@@ -112,6 +148,11 @@ class SchedulerService:
         """Says that this failure, past or to come, is no request's fault."""
         self._scheduler.report_lost_node(replica, epoch)
         self._schedule_soon()
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._scheduled.clear()
+            await self._scheduled.wait()
 
     def _has_failed(self, info: ReplicaInfo) -> bool:
         failure = self._failures.get(info.id)
@@ -168,6 +209,10 @@ class SchedulerService:
                 stream.task.cancel()
             self._failures[replica.id] = Failure(replica.id, replica.epoch, reason)
             self._failed.set()
+        for digest, errors in self._prefetches:
+            if digest in output.lora_errors:
+                errors.append(output.lora_errors[digest])
+        self._scheduled.set()
 
     def _track(self, task: asyncio.Task[object]) -> asyncio.Task[object]:
         self._tasks.add(task)

@@ -105,6 +105,11 @@ class EncoderCache:
         while uses:
             self._release(uses.pop())
 
+    def clear(self) -> None:
+        """Forgets the images that no sequence uses."""
+        while self._evictable:
+            self._evict(self._evictable.popitem()[0])
+
     def schedule(self, step: Step) -> int:
         """Adds the encoder's work to a step. Returns how many tiles of pixels that frees."""
         self._assign_tiles()

@@ -9,7 +9,7 @@ from ...protos.shapes_pb2 import CacheGroup, Shapes
 from ...protos.worker_pb2 import Step
 from ..requests.sequence import Sequence
 from .block_pool import BlockPool, CachedPages
-from .radix_cache import BlockTable, RadixCache, RadixMatch
+from .radix_cache import RadixCache, RadixMatch, RadixTable
 from .window_cache import StateCache, WindowCache, WindowTable
 
 # An admission leaves the running sequences pages for this many steps, or it would soon be undone.
@@ -31,7 +31,7 @@ class BlockTables:
 
     sequence: Sequence
     # The FULL group's table, if there is one, and its pages.
-    full: BlockTable | None
+    full: RadixTable | None
     pages: list[int]
     windows: list[tuple[WindowCache, WindowTable]]
 
@@ -136,7 +136,7 @@ class KvCacheManager:
         for cache, table in tables.windows:
             end = cache.reachable(table, end)
         if tables.sequence.images:
-            end = max(tables.sequence.tile_around(end).start, start)
+            end = start + tables.sequence.chunk_length(start, end)
         if end > start:
             for cache, table in tables.windows:
                 cache.extend(table, slot, start, end, step)

@@ -44,7 +44,7 @@ class RadixNode:
 
 
 @dataclass(slots=True)
-class BlockTable:
+class RadixTable:
     """A sequence's pages. The first `node.end` of them are the tree's, the rest its own."""
 
     salt: bytes
@@ -78,7 +78,7 @@ class RadixCache:
             held = node.end
         return total - held
 
-    def allocate(self, salt: bytes, match: RadixMatch, total: int) -> BlockTable:
+    def allocate(self, salt: bytes, match: RadixMatch, total: int) -> RadixTable:
         """A table of `total` pages that starts with the matched ones."""
         node = self._split(*match)
         path = self._acquire(node, self._root)
@@ -86,16 +86,16 @@ class RadixCache:
         for held in reversed(path):
             pages += held.pages
         pages += self._pool.take(total - node.end)
-        return BlockTable(salt, pages, node)
+        return RadixTable(salt, pages, node)
 
     def grow(self, tables: Collection[list[int]]) -> list[int]:
-        """Appends a page to each `BlockTable.pages`, and returns them. Enough must be available."""
+        """Appends a page to each `RadixTable.pages`, and returns them. Enough must be available."""
         pages = self._pool.take(len(tables))
         # A loop that runs in C.
         any(map(list.append, tables, pages))
         return pages
 
-    def cache_pages(self, table: BlockTable, key: bytes, count: int) -> None:
+    def cache_pages(self, table: RadixTable, key: bytes, count: int) -> None:
         """Lets others share the table's first `count` pages, which scheduled steps fill."""
         node, width = table.node, self._page_bytes
         start = node.end
@@ -114,7 +114,7 @@ class RadixCache:
             table.node = node.children[edge] = RadixNode(node, edge, tail, pages)
             table.node.ref_count = 1
 
-    def free(self, table: BlockTable, key: bytes, count: int) -> None:
+    def free(self, table: RadixTable, key: bytes, count: int) -> None:
         """Gives a table's pages back, and leaves the first `count` of them in the cache."""
         spare: list[int] = []
         node, found = self._descend(table.node, table.salt, key, count)
@@ -133,7 +133,7 @@ class RadixCache:
                 self._pool.release(node)
             node = node.parent
 
-    def check_invariants(self, tables: list[BlockTable]) -> tuple[list[int], list[CachedPages]]:
+    def check_invariants(self, tables: list[RadixTable]) -> tuple[list[int], list[CachedPages]]:
         """Of all tables that are not freed. Gives its part of `BlockPool.check_invariants`."""
         nodes = list(self._root.children.values())
         for node in nodes:

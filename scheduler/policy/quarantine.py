@@ -226,6 +226,9 @@ class Quarantine:
         suspect = self._next_suspect(replica, now)
         if suspect is None:
             return
+        if not replica.lora_cache.can_admit(suspect.sequence):
+            self._router.prepare_lora(suspect.sequence, replica, changed, now)
+            return
         match = replica.kv_cache.match(suspect.sequence)
         if replica.reason_to_wait(suspect.sequence, match) is None:
             self.suspects.remove(suspect)

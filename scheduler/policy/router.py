@@ -8,7 +8,7 @@ from ..replica.state import ReplicaState, WaitReason
 from ..requests.sequence import ORDINARY, URGENT, Sequence
 from ..requests.waiting import WaitingQueue
 
-# Bounds the work of one round when a long queue waits for the same prefix.
+# Bounds the work of one round when a long queue waits for a prefix or for adapters.
 _MAX_SKIPPED = 256
 
 # A set that keeps its order, so that the same events give the same decisions.
@@ -28,6 +28,8 @@ class Router:
         self._priority = 0
         # Replicas that take only sequences of this tier and more urgent ones.
         self._max_tiers: dict[ReplicaState, int] = {}
+        # During a pause that lets begun sequences finish.
+        self.urgent_only = False
         # The head of the queue, if it fitted nowhere. Only a replica that has changed may take it.
         self._blocked: Sequence | None = None
         # No running sequence has a priority above this.
@@ -45,6 +47,8 @@ class Router:
         skipped: list[Sequence] = []
         with_images = True
         while len(skipped) < _MAX_SKIPPED and (sequence := queue.peek(with_images)):
+            if self.urgent_only and sequence.tier != URGENT:
+                break
             if sequence.priority != self._priority:
                 self._priority = sequence.priority
                 for replica in list(self._busy):
@@ -55,13 +59,15 @@ class Router:
                 continue
             if reason is WaitReason.NO_ROOM:
                 self._blocked = sequence
+                if sequence.lora:
+                    self._prepare_lora_ahead(sequence, changed, now)
                 if not self._preempt_for(sequence, changed):
                     break
-            elif reason is WaitReason.PREFIX_PENDING:
+            elif reason is WaitReason.ENCODER_BUSY:
+                with_images = False
+            else:
                 queue.remove(sequence)
                 skipped.append(sequence)
-            else:
-                with_images = False
         for sequence in skipped:
             queue.push(sequence)
 
@@ -85,6 +91,19 @@ class Router:
         else:
             self._loads[replica] = replica.load()
 
+    def prepare_lora(
+        self, sequence: Sequence, replica: ReplicaState, changed: ReplicaSet, now: float
+    ) -> bool:
+        """Has a replica make way for the sequence's adapter. False if it failed to read that."""
+        assert sequence.lora is not None
+        digest = sequence.lora.digest
+        if replica.lora_cache.has_failed(digest, now):
+            return False
+        is_underway = any(each.lora_cache.is_loading(digest) for each in self._replicas.values())
+        if not is_underway and replica.lora_cache.prepare(sequence, now):
+            changed[replica] = None
+        return True
+
     def max_tier(self, replica: ReplicaState) -> int:
         return self._max_tiers.get(replica, ORDINARY)
 
@@ -103,6 +122,7 @@ class Router:
             candidates = filter(loads.__contains__, changed)
         best: tuple[ReplicaState, PrefixMatch] | None = None
         least_cost, reason = 0, None
+        without_lora: list[ReplicaState] = []
         max_saved = sequence.reusable_tokens()
         for replica in sorted(candidates, key=loads.__getitem__):
             if best is not None:
@@ -113,6 +133,10 @@ class Router:
                     continue
             if self._max_tiers and sequence.tier > self.max_tier(replica):
                 continue
+            if sequence.lora and not replica.lora_cache.can_admit(sequence):
+                without_lora.append(replica)
+                reason = WaitReason.LORA_PENDING
+                continue
             match = replica.kv_cache.match(sequence)
             cost = loads[replica] - match.num_tokens
             if best is not None and cost >= least_cost:
@@ -122,6 +146,11 @@ class Router:
                 best, least_cost = (replica, match), cost
             elif its_reason is not WaitReason.NO_ROOM:
                 reason = its_reason
+        for replica in without_lora:
+            # A replica with less load gets the adapter too, or its traffic would never spread.
+            has_less_load = best is None or loads[replica] < loads[best[0]]
+            if not has_less_load or self.prepare_lora(sequence, replica, changed, now):
+                break
         if best is None:
             return reason or WaitReason.NO_ROOM
         replica, match = best
@@ -129,6 +158,12 @@ class Router:
         self.admit(sequence, replica, match, now)
         changed[replica] = None
         return None
+
+    def _prepare_lora_ahead(self, sequence: Sequence, changed: ReplicaSet, now: float) -> None:
+        """While the sequence waits for room. It can preempt only where its adapter is ready."""
+        replicas = [replica for replica in self._replicas.values() if replica.usable]
+        if replicas and not any(replica.lora_cache.can_admit(sequence) for replica in replicas):
+            self.prepare_lora(sequence, replicas[0], changed, now)
 
     def _preempt_for(self, sequence: Sequence, changed: ReplicaSet) -> bool:
         """Preempts one sequence, if any must give way and room is all that is lacking."""
@@ -197,4 +232,8 @@ class Router:
 
     def _would_take(self, replica: ReplicaState, sequence: Sequence) -> bool:
         """Whether a slot and pages are all that the replica could lack for the sequence."""
-        return sequence.tier <= self.max_tier(replica) and not replica.is_busy(sequence.priority)
+        return (
+            sequence.tier <= self.max_tier(replica)
+            and not replica.is_busy(sequence.priority)
+            and replica.lora_cache.can_admit(sequence)
+        )

@@ -13,6 +13,7 @@ class RunningSequence:
         self,
         sequence: Sequence,
         slot: int,
+        lora_slot: int,
         block_tables: BlockTables,
         num_cached: int,
         chunk_ends: list[int],
@@ -21,6 +22,7 @@ class RunningSequence:
     ) -> None:
         self.sequence = sequence
         self.slot = slot
+        self.lora_slot = lora_slot
         self.block_tables = block_tables
         # The positions ahead, ascending, that no chunk may cross.
         self.chunk_ends = chunk_ends
@@ -69,8 +71,7 @@ class RunningSequence:
 
     def max_chunk_length(self, limit: int) -> int:
         """Of its next chunk, if that may have `limit` of its runnable tokens."""
-        end = self.sequence.tile_around(self._num_computed + limit).start
-        return max(end - self._num_computed, 0)
+        return self.sequence.chunk_length(self._num_computed, self._num_computed + limit)
 
     def mark_sent(self, step_number: int) -> None:
         self.admission_step = step_number

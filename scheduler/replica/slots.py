@@ -95,6 +95,7 @@ class SlotTable:
         sequence = running.sequence
         admission = step.admissions.add(
             slot=running.slot,
+            lora_slot=running.lora_slot,
             prompt_length=sequence.prompt_length,
             computed=running.prefill_length - running.num_prefill_left,
             pages=running.block_tables.pages,

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from ..cache.encoder_cache import EncoderCache
+from ..cache.lora_cache import LoraCache
 from ..cache.manager import KvCacheManager, PrefixMatch
 from ..config import SchedulerConfig
 from ..requests.sequence import TOKEN_BYTES, URGENT, Sequence
@@ -13,6 +14,7 @@ from .inflight import InflightSteps
 from .micro_batches import MicroBatches
 from .running import RunningSequence
 from .slots import SlotTable
+from .weights import ReplicaWeights
 from .worker_monitor import WorkerMonitor
 
 # A running sequence adds a token to each of a new one's steps, of which there are about this many.
@@ -25,6 +27,8 @@ class WaitReason(Enum):
     # Its prefix is about to be computed for another sequence.
     PREFIX_PENDING = auto()
     ENCODER_BUSY = auto()
+    # Its adapter is not in the hosts' memory yet, or has no slot on the devices.
+    LORA_PENDING = auto()
 
 
 class ReplicaState:
@@ -40,6 +44,7 @@ class ReplicaState:
         shapes = config.shapes
         self.id = id
         self.epoch = epoch
+        self._shapes = shapes
         self._page_size = shapes.page_size
         self._token_budget = shapes.max_num_batched_tokens
         self._queue = queue
@@ -49,6 +54,8 @@ class ReplicaState:
         self.slots = SlotTable(min(shapes.max_num_seqs, self._token_budget))
         self.kv_cache = KvCacheManager(shapes)
         self.encoder_cache = encoder_cache
+        self.lora_cache = LoraCache(shapes, config.num_workers)
+        self.weights = ReplicaWeights()
         self.token_log = TokenLog(self.slots.num_slots)
         self.micro_batches = MicroBatches(config.num_stages, shapes.page_size, self.slots.running)
         self.monitor = WorkerMonitor(id, epoch, config, stats)
@@ -62,6 +69,8 @@ class ReplicaState:
         self.draining = False
         # It has failed, or is draining while another replica can take its work.
         self.evacuated = False
+        # It admits nothing until it holds the right weights, and its caches have been emptied.
+        self.has_stale_caches = True
         # It ran out of pages, and admits nothing until a sequence leaves.
         self._out_of_pages = False
 
@@ -96,6 +105,17 @@ class ReplicaState:
     def reopen(self) -> None:
         self.evacuated = False
 
+    def begin_cache_reset(self) -> list[Sequence]:
+        """Preempts all sequences, and admits none until `end_cache_reset`."""
+        self.has_stale_caches = True
+        return [self.preempt(running) for running in list(self.slots.running.values())]
+
+    def end_cache_reset(self) -> None:
+        """No step may be in flight."""
+        self.has_stale_caches = False
+        self.kv_cache = KvCacheManager(self._shapes)
+        self.encoder_cache.clear()
+
     def find(self, sequence: Sequence) -> RunningSequence | None:
         if sequence.slot is None or sequence.replica_id != self.id:
             return None
@@ -103,7 +123,8 @@ class ReplicaState:
 
     def is_open(self) -> bool:
         """Whether it admits sequences, and has a slot for one."""
-        return bool(self.slots.free) and not self._out_of_pages and self.usable
+        is_closed = self._out_of_pages or self.has_stale_caches
+        return bool(self.slots.free) and not is_closed and self.usable
 
     def load(self) -> int:
         """The work that a new sequence would wait for or run beside, in tokens."""
@@ -143,7 +164,10 @@ class ReplicaState:
         ends = self.kv_cache.chunk_ends(sequence, match)
         images = self.encoder_cache.add(sequence, num_cached) if sequence.images else []
         num_workers = self.monitor.num_workers
-        running = RunningSequence(sequence, slot, tables, num_cached, ends, images, num_workers)
+        lora_slot = self.lora_cache.acquire(sequence.lora) if sequence.lora else 0
+        running = RunningSequence(
+            sequence, slot, lora_slot, tables, num_cached, ends, images, num_workers
+        )
         self.slots.add(running)
         self.prefilling.append(running)
         if len(self.prefilling) > 1:
@@ -170,6 +194,8 @@ class ReplicaState:
             self.prefilling.remove(running)
         if running.images:
             self.encoder_cache.free(running.images)
+        if sequence.lora:
+            self.lora_cache.release(sequence.lora)
         self._queue.remove_running(sequence)
         self._out_of_pages = False
 
@@ -213,6 +239,9 @@ class ReplicaState:
             [use for each in running for use in each.images],
             sum(step.freed_pixel_tiles for step in steps),
         )
+        self.lora_cache.check_invariants(
+            [(each.sequence.lora, each.lora_slot) for each in running if each.sequence.lora]
+        )
         self.token_log.check_invariants(
             {each.slot for each in running if each.samples and not each.num_prefill_left}
         )
@@ -221,6 +250,7 @@ class ReplicaState:
         prefilling.sort(key=lambda each: each.sequence.priority)
         assert self.prefilling == prefilling, "the wrong sequences are prefilling"
         assert self.usable or not running, "a replica that does not serve has sequences"
+        assert not (self.has_stale_caches and running), "a sequence runs on stale caches"
         awaited = {each for step in steps for each in (*step.prefilled, *step.finishing)}
         for each in running:
             assert each.sequence.replica_id == self.id, "a sequence names another replica"

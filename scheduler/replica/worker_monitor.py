@@ -64,7 +64,7 @@ class WorkerMonitor:
         stats, totals = self._stats, self._totals
         self._silent[rank] = 0.0
         before, self._heartbeats[rank] = self._heartbeats[rank], heartbeat
-        if before.compiling:
+        if before.compiling or before.loading:
             self._stalled = 0.0
         stats.compilations += heartbeat.compilations - before.compilations
         stats.programs_compiled += heartbeat.programs_compiled - before.programs_compiled
@@ -79,14 +79,14 @@ class WorkerMonitor:
     def check_deadlines(self, elapsed: float, has_steps: bool) -> None:
         """Counts `elapsed` more seconds, and raises ReplicaFault if a worker is overdue."""
         timeout = self._config.step_timeout
-        compiling = False
+        is_excused = False
         for rank, heartbeat in enumerate(self._heartbeats):
-            compiling |= heartbeat.compiling
+            is_excused |= heartbeat.compiling or heartbeat.loading
             # A compile may hold up heartbeats too.
             limit = self._config.compile_timeout if heartbeat.compiling else timeout
             self._silent[rank] += elapsed
             if self._silent[rank] > limit:
                 raise ReplicaFault(f"worker {rank} was silent for {limit:g} s")
-        self._stalled = self._stalled + elapsed if has_steps and not compiling else 0.0
+        self._stalled = self._stalled + elapsed if has_steps and not is_excused else 0.0
         if self._stalled > timeout:
             raise ReplicaFault(f"a step took longer than --step-timeout ({timeout:g} s)")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 
+from ...protos.engine_state_pb2 import EngineState
 from ...protos.scheduler_pb2 import Finish, Submission, ToIngress
 from ...protos.shapes_pb2 import Shapes
 from ..stats import SchedulerStats
@@ -22,6 +23,9 @@ class IngressRegistry:
         self.sequences: dict[int, dict[int, Sequence]] = {}
         # Submissions whose last part has not come: by ingress id, and then by submission id.
         self._partial: dict[int, dict[int, ParsedSubmission]] = {}
+        self._state: EngineState | None = None
+        # By ingress id: the last revision of that state which it has confirmed.
+        self._revisions: dict[int, int] = {}
         self._shapes = shapes
         self._stats = stats
         self._ingress_ids = count()
@@ -31,12 +35,13 @@ class IngressRegistry:
         ingress_id = next(self._ingress_ids)
         self.sequences[ingress_id] = {}
         self._partial[ingress_id] = {}
-        self.outbox[ingress_id].serving = serving
+        self._revisions[ingress_id] = -1
+        self.outbox[ingress_id] = ToIngress(serving=serving, state=self._state)
         return ingress_id
 
     def close(self, ingress_id: int) -> None:
         """Its sequences must have finished."""
-        del self.sequences[ingress_id], self._partial[ingress_id]
+        del self.sequences[ingress_id], self._partial[ingress_id], self._revisions[ingress_id]
         self.outbox.pop(ingress_id, None)
 
     def open_sequences(self) -> list[Sequence]:
@@ -50,6 +55,17 @@ class IngressRegistry:
     def announce(self, serving: bool) -> None:
         for ingress_id in self.sequences:
             self.outbox[ingress_id].serving = serving
+
+    def announce_state(self, state: EngineState) -> None:
+        self._state = state
+        for ingress_id in self.sequences:
+            self.outbox[ingress_id].state.CopyFrom(state)
+
+    def confirm(self, ingress_id: int, revision: int) -> None:
+        self._revisions[ingress_id] = revision
+
+    def have_confirmed(self, revision: int) -> bool:
+        return all(each >= revision for each in self._revisions.values())
 
     def parse(
         self,

@@ -61,7 +61,10 @@ class Sequence:
         # While it samples: the log that holds its latest tokens, and its slot there.
         self._log: tuple[TokenLog, int] | None = None
 
+        self.lora = request.lora if request.HasField("lora") else None
         self.salt = request.cache_salt
+        if self.lora:
+            self.salt += b"lora" + self.lora.digest
         if self.images and shapes.page_size * TOKEN_BYTES < _SAFE_HASH_BYTES:
             self.salt += b"".join(digest for digest, _ in self.images)
         self._key = b""
@@ -109,8 +112,16 @@ class Sequence:
     def mark_prompt_logprobs_sent(self, end: int) -> None:
         self.prompt_logprobs_start = end
 
+    def restart_prompt_logprobs(self) -> None:
+        """Has them all sent again if some are missing, so that they come from the same weights."""
+        if self.prompt_logprobs_start < self.prompt_length:
+            self.prompt_logprobs_start = 1
+
     def mark_finished(self, reason: int) -> None:
         self.finish_reason = reason
+
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt_length
 
     def has_stopped(self) -> bool:
         tokens = self.tokens
@@ -155,6 +166,10 @@ class Sequence:
                         return range(start, start + size)
         return range(position, position)
 
+    def chunk_length(self, start: int, end: int) -> int:
+        """Of the longest chunk from `start` that neither passes `end` nor cuts a tile."""
+        return max(self.tile_around(end).start - start, 0)
+
     def cache_key(self) -> bytes:
         """Bytes that decide the KV of its tokens, TOKEN_BYTES for each.
 
@@ -184,7 +199,8 @@ class Sequence:
         sampling = Sampling()
         sampling.CopyFrom(self.sampling)
         sampling.seed = sampling.choice = 0
-        settings = (self.group.digest, sampling.SerializeToString(), self.images)
+        lora = self.lora and self.lora.digest
+        settings = (self.group.digest, sampling.SerializeToString(), self.images, lora)
         digest = sha256(repr(settings).encode())
         digest.update(self._tokens[: self.prompt_length])
         return digest.digest()

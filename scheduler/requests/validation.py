@@ -1,21 +1,25 @@
 """Finding sequences that no replica could ever run."""
 
-from ...protos.cache_groups import kv_tokens, pages_needed, pool_sizes
+from ...protos.cache_groups import kv_tokens
 from ...protos.shapes_pb2 import Shapes
 from .sequence import Sequence
 
 
-def validation_error(sequence: Sequence, shapes: Shapes) -> str | None:
-    """Why the sequence cannot run, or None. Queued, it would block all those behind it."""
+def validation_error(sequence: Sequence, shapes: Shapes, max_cached: int) -> str | None:
+    """Why the sequence cannot run, or None. Queued, it would block all those behind it.
+
+    `max_cached` is the `max_cached_length` of the shapes.
+    """
     if not sequence.prompt_length:
         return "the prompt is empty"
     length = max(sequence.max_length, len(sequence.tokens))
     if length > shapes.max_model_len:
         return f"prompt and output take {length} tokens; --max-model-len is {shapes.max_model_len}"
     # The last output token is never fed back, so it takes no room.
-    needed = pages_needed(shapes, length - (not sequence.pools))
-    if any(needed[pool] >= size for pool, size in pool_sizes(shapes).items()):
+    if length - (not sequence.pools) > max_cached:
         return f"prompt and output take {length} tokens; the KV cache holds {kv_tokens(shapes)}"
+    if sequence.lora and not shapes.max_loras:
+        return "an adapter needs --enable-lora"
     return _image_error(sequence, shapes) if sequence.images else None
 
 

@@ -123,6 +123,14 @@ class WaitingQueue:
         if not backlog.sequences:
             del self._backlogs[group]
 
+    def take_all(self) -> list[Sequence]:
+        """Empties the queue. Pushing them again restores its order."""
+        sequences = []
+        while sequence := self.peek():
+            self.remove(sequence)
+            sequences.append(sequence)
+        return sequences
+
     def is_full(self, priority: int, limit: int, num_outside: int) -> bool:
         """For a new sequence of this priority, if `num_outside` more wait outside the queue."""
         num_waiting = self.size + num_outside

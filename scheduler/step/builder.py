@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from ...protos.buckets import bucket_for
+from ...protos.engine_state_pb2 import Weights
 from ...protos.scheduler_pb2 import ToIngress
 from ...protos.worker_pb2 import Step, ToWorker
 from ..config import SchedulerConfig
@@ -30,17 +31,19 @@ class StepBuilder:
         self._decode_buckets = shapes.decode_buckets[:] + self._token_buckets
         self._row_buckets = shapes.row_buckets[:]
 
-    def build(self, replica: ReplicaState) -> ToWorker | None:
+    def build(self, replica: ReplicaState, with_tokens: bool) -> ToWorker | None:
         """The step to send now, or None if there is nothing to do or no room for it."""
         if len(replica.inflight.steps) >= self._max_inflight:
             return None
-        batch = replica.micro_batches.next_batch()
+        batch = replica.micro_batches.next_batch() if with_tokens else None
         if batch is not None and not self._make_room(replica, batch):
             return None
 
         message = ToWorker()
         step, inflight = message.step, InflightStep(replica.inflight.last_number + 1)
         replica.slots.write_changes(step, inflight.number)
+        if replica.lora_cache.has_changes():
+            replica.lora_cache.write_changes(step, inflight.number)
         if replica.encoder_cache.has_work():
             inflight.freed_pixel_tiles = replica.encoder_cache.schedule(step)
         grown: list[RunningSequence] = []
@@ -48,7 +51,7 @@ class StepBuilder:
             grown = self._grow(replica, batch, step)
             replica.micro_batches.schedule(batch, step, inflight)
         num_tokens = len(inflight.slots)
-        if replica.prefilling:
+        if replica.prefilling and with_tokens:
             num_tokens += self._add_chunks(replica, step, inflight)
         if replica.kv_cache.windows:
             for running in (*grown, *inflight.chunks):
@@ -62,11 +65,21 @@ class StepBuilder:
         replica.inflight.add(inflight)
         return message
 
-    def build_reset(self, replica: ReplicaState) -> ToWorker:
+    def build_reset(self, replica: ReplicaState, weights: Weights | None) -> ToWorker:
         """The first step, which makes the workers forget whatever an earlier scheduler left."""
-        number = replica.monitor.first_step
-        replica.inflight.add(InflightStep(number))
-        return ToWorker(step=Step(epoch=replica.epoch, number=number, reset=True))
+        step = Step(epoch=replica.epoch, number=replica.monitor.first_step, reset=True)
+        if weights is not None:
+            replica.weights.load(weights, step)
+        replica.inflight.add(InflightStep(step.number))
+        return ToWorker(step=step)
+
+    def build_update(self, replica: ReplicaState, weights: Weights) -> ToWorker:
+        """The step that loads other weights, for a replica on which nothing runs."""
+        step = Step(epoch=replica.epoch, number=replica.inflight.last_number + 1)
+        replica.slots.write_changes(step, step.number)
+        replica.weights.load(weights, step)
+        replica.inflight.add(InflightStep(step.number))
+        return ToWorker(step=step)
 
     def _make_room(self, replica: ReplicaState, batch: DecodeBatch) -> bool:
         """Preempts until the batch can grow. False while steps in flight may yet free pages."""

@@ -6,9 +6,11 @@ from random import Random
 import pytest
 
 from podserve.protos.cache_groups import pages_needed
+from podserve.protos.engine_state_pb2 import EngineState
+from podserve.protos.scheduler_pb2 import Finish
 from podserve.scheduler.requests import token_log
 from tests.support.simulation import Simulation
-from tests.support.standin_model import make_shapes, with_groups
+from tests.support.standin_model import BROKEN_FILES, make_shapes, with_groups
 from tests.support.traffic import submit_random
 
 
@@ -29,7 +31,7 @@ def add_random_groups(shapes, random: Random) -> None:
         owner.num_pages = 1 + round(pages * random.choice([1, 1.5, 3, 20]))
 
 
-def random_deployment(seed: int, replicas: int, hybrid=False, bidirectional=False) -> Simulation:
+def random_deployment(seed, replicas, hybrid=False, bidirectional=False, loras=False) -> Simulation:
     random = Random(seed)
     context, page_size = random.choice([48, 100, 129]), random.choice([1, 3, 4, 16])
     one_request = -(-context // page_size)
@@ -47,6 +49,9 @@ def random_deployment(seed: int, replicas: int, hybrid=False, bidirectional=Fals
         tile_tokens=tile,
         bidirectional=bidirectional,
     )
+    if loras:
+        shapes.max_loras = random.choice([1, 2, 4])
+        shapes.max_cpu_loras = shapes.max_loras + random.choice([0, 1, 8])
     if hybrid:
         add_random_groups(shapes, random)
     return Simulation(
@@ -100,12 +105,29 @@ def disturb(simulation: Simulation, rate: float) -> None:
             simulation.restart_scheduler()
 
 
-def run(seed: int, replicas: int, ticks: int, arrivals: float, faults: float, **kind) -> Counter:
+def administer(simulation: Simulation, rate: float) -> None:
+    random, state = simulation.random, simulation.state
+    if random.random() >= rate * (3 if state.pause else 1):
+        return
+    match random.choice(["pause", "pause", "reset", "update", "update"]):
+        case "pause":
+            modes = [EngineState.ABORT, *[EngineState.WAIT, EngineState.KEEP] * 2]
+            simulation.change_state(pause=None if state.pause else random.choice(modes))
+        case "reset":
+            simulation.change_state(cache_generation=state.cache_generation + 1)
+        case "update" if not state.HasField("next_weights"):
+            simulation.begin_update(random.choice([b"", b"", BROKEN_FILES]))
+
+
+def run(seed, replicas, ticks, arrivals, faults, changes=0.0, **kind) -> Counter:
     simulation = random_deployment(seed, replicas, **kind)
     for _ in range(ticks):
         come_and_go(simulation, arrivals)
         disturb(simulation, faults)
+        if changes:
+            administer(simulation, changes)
         simulation.advance()
+    simulation.change_state(pause=None)
     simulation.finish()
     finishes = [client.finish for client in simulation.clients]
     return simulation.events + Counter(
@@ -113,6 +135,8 @@ def run(seed: int, replicas: int, ticks: int, arrivals: float, faults: float, **
         preemptions=sum(finish.preemptions for finish in finishes),
         failovers=sum(finish.failovers for finish in finishes),
         cached_tokens=sum(finish.cached_tokens for finish in finishes),
+        aborts=sum(finish.reason == Finish.ABORTED for finish in finishes),
+        activations=sum(len(step.lora_activations) for _, step in simulation.steps),
         images=len(simulation.transfers),
     )
 
@@ -141,6 +165,16 @@ def test_no_chunk_ends_inside_a_bidirectional_tile_and_every_request_ends():
     assert min(seen[name] for name in ("preemptions", "cached_tokens", "images")) > 20
 
 
+def test_each_token_is_of_its_adapter_and_weights_through_updates_pauses_and_faults():
+    runs = (
+        run(seed, 1 + seed % 3, 200, 0.2, 0.01, 0.03, hybrid=seed % 2, loras=True)
+        for seed in range(600, 630)
+    )
+    seen = sum(runs, Counter())
+    names = ("updates", "failed updates", "aborts", "activations", "failovers", "cached_tokens")
+    assert min(seen[name] for name in names) > 10, seen
+
+
 def test_few_replicas_lose_nothing_to_faults():
     seen = sum((run(seed, 1 + seed % 3, 200, 0.15, 0.02) for seed in range(100, 125)), Counter())
     assert seen["failovers"] > 50
@@ -158,3 +192,4 @@ def test_64_replicas_lose_nothing_for_long(seed):
     assert run(seed, 64, 1000, 4, 0.15)["failovers"]
     for small in range(seed * 100, seed * 100 + 25):
         run(small, 1 + small % 3, 300, 0.2, 0.015, hybrid=small % 2, bidirectional=small % 5 < 2)
+        run(small, 1 + small % 3, 300, 0.2, 0.015, 0.03, hybrid=small % 2, loras=True)

@@ -4,7 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from random import Random
 
-from podserve.protos.worker_pb2 import FromWorker, GrammarReady, Heartbeat, Step, Welcome
+from podserve.protos.worker_pb2 import (
+    FromWorker,
+    GrammarReady,
+    Heartbeat,
+    LoraLoaded,
+    Step,
+    Welcome,
+)
 from podserve.scheduler.config import SchedulerConfig
 from tests.support.standin_model import Slot, StandInModel
 
@@ -19,6 +26,8 @@ class SimulatedWorker:
         self.outbox: deque[FromWorker] = deque()
         self.received = self.done = 0
         self.unbuilt_grammars: list[tuple[int, Slot]] = []
+        # By digest, what it will say once it has read each.
+        self.unread_loras: dict[bytes, LoraLoaded] = {}
 
 
 class SimulatedHosts:
@@ -27,7 +36,7 @@ class SimulatedHosts:
         # No steps run, but heartbeats go on; nothing is heard at all.
         self.hung = self.cut_off = False
         self.compiling = False
-        self.builds_grammars = True
+        self.builds_grammars = self.reads_loras = True
         self.crashed = False
         self._per_stage = config.hosts_per_stage
         self.workers = [
@@ -69,6 +78,11 @@ class SimulatedHosts:
                 slot.may_sample = True
                 ready = GrammarReady(step=slot.admitted_in, slot=number)
                 worker.outbox.append(FromWorker(grammar_ready=ready))
+            if worker.unread_loras and self.reads_loras and random.random() < pace / 4:
+                digest, loaded = worker.unread_loras.popitem()
+                if digest in worker.model.loras:
+                    worker.model.loras[digest] = not loaded.error
+                worker.outbox.append(FromWorker(lora_loaded=loaded))
 
     def _can_run(self, rank: int) -> bool:
         """A step needs every host of its stage, and the stage before."""
@@ -90,7 +104,12 @@ class SimulatedHosts:
         for new in step.admissions:
             if slots[new.slot].sampling.grammar:
                 worker.unbuilt_grammars.append((new.slot, slots[new.slot]))
+        for lora in step.lora_loads:
+            error = "it is broken" if lora.files in worker.model.unreadable else ""
+            loaded = LoraLoaded(step=step.number, digest=lora.digest, error=error)
+            worker.unread_loras[lora.digest] = loaded
         if rank < len(self.workers) - self._per_stage:
-            result = type(result)(epoch=result.epoch, number=result.number)
+            error = result.weights_error
+            result = type(result)(epoch=result.epoch, number=result.number, weights_error=error)
         worker.done = step.number
         worker.outbox.append(FromWorker(result=result))

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 from random import Random
 
+from podserve.protos.engine_state_pb2 import EngineState, Weights
 from podserve.protos.sampling_pb2 import Sampling
 from podserve.protos.scheduler_pb2 import Cancel, Finish, FromIngress, Request, ToIngress
 from podserve.protos.shapes_pb2 import Shapes
 from podserve.scheduler.config import SchedulerConfig
 from podserve.scheduler.scheduler import Scheduler
 from tests.support.simulated_hosts import SimulatedHosts
-from tests.support.standin_model import BROKEN_GRAMMAR, expected_answer
+from tests.support.standin_model import BROKEN_FILES, BROKEN_GRAMMAR, expected_answer
 
 TICK = 0.02
 _TICKS_A_HEARTBEAT = 10
@@ -26,16 +27,19 @@ class Client:
     tokens: list[int] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
     prompt_ranks: list[int] = field(default_factory=list)
+    # The id of the weights that gave each token, and of those that gave each prompt logprob.
+    weights: list[int] = field(default_factory=list)
+    prompt_weights: list[int] = field(default_factory=list)
     finish: Finish | None = None
     finished_at: float = 0.0
     cancelled: bool = False
     # The id of the first sequence of its API request.
     group: int = 0
 
-    def resumption(self) -> Request:
-        request = Request(
-            output=self.tokens, prompt_logprobs_start=1 + len(self.prompt_ranks), resumed=True
-        )
+    def resumption(self, weights: int) -> Request:
+        is_complete = len(self.prompt_ranks) + 1 == len(self.request.prompt)
+        start = 1 + len(self.prompt_ranks) * (is_complete or set(self.prompt_weights) == {weights})
+        request = Request(output=self.tokens, prompt_logprobs_start=start, resumed=True)
         request.MergeFrom(self.request)
         return request
 
@@ -57,6 +61,9 @@ class Simulation:
         self.failures: list[tuple[int, str]] = []
         self.transfers: list = []
         self.events: Counter[str] = Counter()
+        self.state = EngineState(weights=Weights())
+        # By ingress: the id of the weights that it was last told of.
+        self._weights: dict[int, int] = {}
         self.is_poison = lambda slot: False
         self.delivers_pixels = True
         self._undelivered: list = []
@@ -98,6 +105,19 @@ class Simulation:
             client.cancelled = True
             self._finish(Finish(id=client.request.id, reason=Finish.CANCELLED))
 
+    def change_state(self, **fields) -> None:
+        """A field that is None is dropped."""
+        known = {field.name: value for field, value in self.state.ListFields()}
+        self.state = EngineState(**known | fields | {"revision": self.state.revision + 1})
+        self.scheduler.set_state(self.state, self.now)
+
+    def is_applied(self) -> bool:
+        return self.scheduler.is_applied(self.state.revision)
+
+    def begin_update(self, files=b"") -> None:
+        """The simulation ends it as the supervisor would, once the scheduler knows the outcome."""
+        self.change_state(next_weights=Weights(id=self.state.revision + 1, files=files))
+
     def build(self, id: int) -> None:
         self.hosts[id] = SimulatedHosts(self.config, next(self._epochs))
         self._connect(id)
@@ -110,13 +130,15 @@ class Simulation:
         config = replace(self.config, first_ticket=1 + self.random.getrandbits(62))
         self.scheduler = Scheduler(config)
         self.ingresses = [self.scheduler.open_ingress() for _ in range(self._num_ingresses)]
+        self.scheduler.set_state(self.state, self.now)
         self._late.clear()
+        weights = self.state.weights.id
         for id in self.hosts:
             self._connect(id)
         for client in [client for client in self.open.values() if client.cancelled]:
             self._finish(Finish(id=client.request.id, reason=Finish.CANCELLED))
         for (ingress, _), clients in groupby(self.open.values(), lambda c: (c.ingress, c.group)):
-            self._send(ingress, [client.resumption() for client in clients])
+            self._send(ingress, [client.resumption(weights) for client in clients])
 
     def advance(self) -> None:
         self.now += TICK
@@ -130,6 +152,7 @@ class Simulation:
                 self.kill(id)
             elif not hosts.cut_off:
                 self._forward_messages(self.scheduler.replicas[id], hosts)
+        self._end_update()
         self._deliver_pixels()
         self._deliver_late_results()
         if beat:
@@ -168,12 +191,24 @@ class Simulation:
             assert not replica.encoder_cache.has_work()
             assert not any(worker.model.slots for worker in self.hosts[replica.id].workers)
 
+    def _end_update(self) -> None:
+        if self.scheduler.update_error():
+            self.events["failed updates"] += 1
+            self.change_state(next_weights=None)
+        elif self.state.HasField("next_weights") and self.is_applied():
+            self.events["updates"] += 1
+            self.change_state(weights=self.state.next_weights, next_weights=None)
+
     def _check_answer(self, client: Client) -> None:
-        answer = expected_answer(client.request, self.config.shapes.tokens_per_tile)
+        tile_tokens, prompt_weights = self.config.shapes.tokens_per_tile, client.prompt_weights[:1]
+        answer = expected_answer(client.request, tile_tokens, client.weights, *prompt_weights)
         got = (client.tokens, client.ranks, client.prompt_ranks)
         wanted = (answer.tokens, answer.ranks, answer.prompt_ranks)
-        if client.cancelled and client.finish.reason == Finish.CANCELLED:
+        reason = client.finish.reason
+        if (client.cancelled and reason == Finish.CANCELLED) or reason == Finish.ABORTED:
             assert all(part == whole[: len(part)] for part, whole in zip(got, wanted, strict=True))
+        elif client.request.lora.files == BROKEN_FILES and reason == Finish.REJECTED:
+            assert got == ([], [], [])
         elif client.request.sampling.grammar == BROKEN_GRAMMAR and client.request.max_tokens:
             assert (client.finish.reason, client.tokens) == (Finish.REJECTED, [])
         else:
@@ -223,19 +258,28 @@ class Simulation:
             self.steps.append((replica.id, message.step))
         for ingress, message in output.replies.items():
             assert ingress in self.ingresses and message.ByteSize()
-            self._read(message)
+            self._read(ingress, message)
         for replica, reason in output.failures:
             self.failures.append((replica.id, reason))
             self._late.append((replica, self.hosts.pop(replica.id)))
             self._rebuilds[replica.id] = self.now + self.rebuild_seconds
 
-    def _read(self, message: ToIngress) -> None:
+    def _read(self, ingress: int, message: ToIngress) -> None:
+        if message.HasField("state"):
+            self._weights[ingress] = message.state.weights.id
+            confirmation = FromIngress(state_revision=message.state.revision)
+            self.scheduler.on_ingress_message(ingress, confirmation, self.now)
+        weights = self._weights[ingress]
         for chunk in message.prompt_logprobs:
-            ranks = self.open[chunk.id].prompt_ranks
-            assert chunk.first_position == len(ranks) + 1
-            ranks += [logprobs.rank for logprobs in chunk.logprobs]
+            client = self.open[chunk.id]
+            if weights not in client.prompt_weights:
+                del client.prompt_ranks[:], client.prompt_weights[:]
+            assert chunk.first_position == len(client.prompt_ranks) + 1
+            client.prompt_ranks += [logprobs.rank for logprobs in chunk.logprobs]
+            client.prompt_weights += [weights] * len(chunk.logprobs)
         for id, token in zip(message.ids, message.tokens, strict=True):
             self.open[id].tokens.append(token)
+            self.open[id].weights.append(weights)
         for row, logprobs in zip(message.logprob_rows, message.logprobs, strict=True):
             self.open[message.ids[row]].ranks.append(logprobs.rank)
         for finish in message.finishes:

@@ -2,11 +2,13 @@
 
 It keeps real block tables, pages and tiles. An entry of a page is a hash of all tokens up to its
 own, and each token checks every entry that a layer of each cache group would read. So a wrong page,
-state, tile or position is an error or a wrong token. It also asserts the rules of the steps.
+state, tile, position, adapter or version of the weights is an error or a wrong token. It also
+asserts the rules of the steps.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 
 from podserve.protos.buckets import bucket_for
 from podserve.protos.cache_groups import pool_of, pool_sizes
@@ -19,6 +21,8 @@ VOCABULARY = 200
 IMAGE_TOKEN = VOCABULARY
 # A grammar whose rows fail.
 BROKEN_GRAMMAR = "broken"
+# As the `files` of weights or an adapter: no worker can read them.
+BROKEN_FILES = b"broken"
 
 
 def make_shapes(
@@ -31,6 +35,8 @@ def make_shapes(
     cached_tiles=0,
     tile_tokens=6,
     bidirectional=False,
+    loras=0,
+    cpu_loras=0,
 ) -> Shapes:
     buckets = [16]
     while buckets[-1] < budget:
@@ -50,6 +56,8 @@ def make_shapes(
         tokens_per_tile=tile_tokens if cached_tiles else 0,
         num_cached_tiles=cached_tiles and cached_tiles + 1,
         bidirectional_tiles=bidirectional,
+        max_loras=loras,
+        max_cpu_loras=max(loras, cpu_loras),
         cache_groups=[CacheGroup(page_size=page_size, num_tables=1)],
     )
 
@@ -67,6 +75,10 @@ def with_groups(shapes: Shapes, *groups: dict, full=True) -> Shapes:
 
 def _embedding(digest: bytes, tile: int, offset: int) -> int:
     return hash((int.from_bytes(digest), tile, offset))
+
+
+def _first_state(weights: int, lora: bytes) -> int:
+    return weights + (int.from_bytes(lora) << 20)
 
 
 def _sample_token(state: int, sampling: Sampling, outputs: int) -> int:
@@ -89,28 +101,36 @@ class Answer:
     stopped: bool
 
 
-def expected_answer(request: Request, tile_tokens: int = 0) -> Answer:
-    """What the request gets when it runs alone, with no pages or steps at all."""
+def expected_answer(request: Request, tile_tokens: int = 0, weights=(), prompt_weights=0) -> Answer:
+    """What the request gets when it runs alone, with no pages or steps at all.
+
+    `weights` has the id of the weights for each output token, or for the first ones.
+    """
     sampling, inputs = request.sampling, list(request.prompt)
     for image in request.images:
         for tile, start in enumerate(image.tile_starts):
             for offset in range(tile_tokens):
                 inputs[start + offset] = _embedding(image.digest, tile, offset)
-    kv: list[int] = []
-    for value in inputs:
-        kv.append(hash((kv[-1] if kv else 0, value)))
+    kv_by_weights: dict[int, list[int]] = {}
+
+    def kv_of(id: int) -> list[int]:
+        kv = kv_by_weights.setdefault(id, [])
+        for value in inputs[len(kv) :]:
+            kv.append(hash((kv[-1] if kv else _first_state(id, request.lora.digest), value)))
+        return kv
+
     answer = Answer([], [], [], False)
     if sampling.HasField("prompt_logprobs"):
-        positions = range(1, len(kv))
-        answer.prompt_ranks = [_rank(kv[p - 1], request.prompt[p]) for p in positions]
+        answer.prompt_ranks = list(map(_rank, kv_of(prompt_weights), request.prompt[1:]))
+    ids = chain(weights, repeat(0))
     while len(answer.tokens) < request.max_tokens and not answer.stopped:
-        state = kv[-1]
+        state = kv_of(next(ids))[-1]
         token = _sample_token(state, sampling, len(answer.tokens))
         answer.tokens.append(token)
         if sampling.HasField("logprobs"):
             answer.ranks.append(_rank(state, token))
         answer.stopped = token in sampling.stop_tokens
-        kv.append(hash((kv[-1], token)))
+        inputs.append(token)
     return answer
 
 
@@ -132,6 +152,7 @@ class Slot:
     admitted_in: int
     cached: int
     may_sample: bool
+    lora_slot: int
     last_sample: int | None = None
     # The entries so far, which the pages must agree with. None for those of a cached prefix.
     history: list[int | None] = field(default_factory=list)
@@ -143,12 +164,19 @@ class StandInModel:
         self.slots: dict[int, Slot] = {}
         # Digests by ticket.
         self.pixels: dict[int, bytes] = {}
+        # The id of the weights that it was last asked for, and why it does not hold them.
+        self.weights, self.weights_error = 0, ""
+        # The `files` that it cannot read.
+        self.unreadable = {BROKEN_FILES}
+        # By digest: whether an adapter has been read yet. By LoRA slot: the digest.
+        self.loras: dict[bytes, bool] = {}
+        self._lora_slots = {0: b""}
         self._pipelined = pipelined
         self._page_size = shapes.page_size
         self._groups = [(g, pool_of(shapes, i)) for i, g in enumerate(shapes.cache_groups)]
         # By (pool, page): its group and table, and its entry for each position.
         self._pages: dict[tuple[int, int], tuple[tuple[int, int], dict[int, int]]] = {}
-        self._tiles: dict[int, tuple[bytes, int]] = {}
+        self._tiles: dict[int, tuple[bytes, int, int]] = {}
         self._last_use: dict[tuple[int, int], int] = {}
 
     def run(self, step: Step, returned: int | None = None) -> StepResult:
@@ -156,7 +184,10 @@ class StandInModel:
         self._apply_changes(step, step.number if returned is None else returned)
         self._encode(step)
         result = StepResult(epoch=step.epoch, number=step.number)
+        if step.HasField("weights"):
+            result.weights_error = self.weights_error
         batch = [*step.decode_slots, *step.chunk_slots]
+        assert not (batch and self.weights_error), "tokens run on a mix of weights"
         assert len(set(batch)) == len(batch)
         assert len(step.decode_tokens) == len(step.decode_slots) * self._pipelined
         for row, number in enumerate(step.decode_slots):
@@ -179,8 +210,11 @@ class StandInModel:
             self.slots.clear()
             self.pixels.clear()
             self._last_use.clear()
+            self.loras.clear()
+            self._lora_slots = {0: b""}
         for number in step.released_slots:
             del self.slots[number]
+        self._change_weights(step)
         granted = []
         for new in step.admissions:
             assert new.slot < self.shapes.max_num_seqs and new.slot not in self.slots
@@ -202,7 +236,7 @@ class StandInModel:
             self.slots[new.slot] = Slot(
                 *(list(new.tokens), new.prompt_length, new.computed, tables),
                 *(sampling, new.prompt_logprobs_start, step.number, new.computed),
-                not sampling.grammar,
+                *(not sampling.grammar, new.lora_slot),
             )
         for edits in step.edits:
             width, pages = self._groups[edits.group][0].num_tables, edits.pages[:]
@@ -212,6 +246,23 @@ class StandInModel:
                 granted.append((number, edits.group, index))
         if granted:
             self._grant(granted, returned)
+
+    def _change_weights(self, step: Step) -> None:
+        if step.HasField("weights") and step.weights.id != self.weights:
+            assert not self.slots, "weights change under a sequence"
+            self.weights = step.weights.id
+            self.weights_error = "they are broken" if step.weights.files in self.unreadable else ""
+        for digest in step.dropped_loras:
+            del self.loras[digest]
+        for adapter in step.lora_loads:
+            assert adapter.digest not in self.loras
+            self.loras[adapter.digest] = False
+        assert len(self.loras) <= self.shapes.max_cpu_loras
+        for new in step.lora_activations:
+            assert self.loras[new.digest], "an adapter is activated before it is read"
+            assert 0 < new.lora_slot <= self.shapes.max_loras
+            assert all(slot.lora_slot != new.lora_slot for slot in self.slots.values())
+            self._lora_slots[new.lora_slot] = new.digest
 
     def _grant(self, entries: list[tuple[int, int, int]], returned: int) -> None:
         """Empties the pages of those entries, but for the ones of a cached prefix."""
@@ -242,7 +293,7 @@ class StandInModel:
             digest = self.pixels[encode.ticket]
             for index, tile in enumerate(encode.cache_tiles, encode.first_tile):
                 assert 0 < tile < self.shapes.num_cached_tiles
-                self._tiles[tile] = (digest, index)
+                self._tiles[tile] = (digest, index, self.weights)
         assert sum(encode.tile_bucket for encode in step.encodes) <= max(buckets, default=0)
         for ticket in step.dropped_tickets:
             self.pixels.pop(ticket, None)
@@ -255,7 +306,9 @@ class StandInModel:
                 assert span.length == left, "a chunk ends inside a bidirectional tile"
             for index in range(span.length):
                 tile, offset = divmod(span.cache_row + index, self.shapes.tokens_per_tile)
-                inputs[span.batch_offset + index] = _embedding(*self._tiles[tile], offset)
+                digest, number, weights = self._tiles[tile]
+                assert weights == self.weights, "a tile was encoded by other weights"
+                inputs[span.batch_offset + index] = _embedding(digest, number, offset)
         return inputs
 
     def _run_chunk(self, number: int, images: list, step: Step, result: StepResult) -> None:
@@ -280,8 +333,9 @@ class StandInModel:
                 low, high = index * group.page_size, (index + 1) * group.page_size
                 for page in self._pages_at(slot, number, index, step):
                     self._check_entries(page, history, max(first, low), min(start, high))
+        first_state = _first_state(self.weights, self._lora_slots[slot.lora_slot])
         for value in values:
-            history.append(hash((history[-1] if history else 0, value)))
+            history.append(hash((history[-1] if history else first_state, value)))
         for number, (group, _) in enumerate(self._groups):
             is_state = group.kind == CacheGroup.RECURRENT
             for position in range(end - 1 if is_state else start, end):

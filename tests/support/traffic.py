@@ -1,8 +1,13 @@
 """Random requests for a simulation, with every feature that the scheduler has to mind."""
 
+from podserve.protos.engine_state_pb2 import LoraAdapter
 from podserve.protos.scheduler_pb2 import Image
 from tests.support.simulation import Simulation
-from tests.support.standin_model import BROKEN_GRAMMAR, IMAGE_TOKEN, VOCABULARY
+from tests.support.standin_model import BROKEN_FILES, BROKEN_GRAMMAR, IMAGE_TOKEN, VOCABULARY
+
+
+def adapter(name: str, files=b"") -> LoraAdapter:
+    return LoraAdapter(digest=name.encode(), name=name, files=files)
 
 
 def with_images(simulation: Simulation, *parts) -> dict:
@@ -55,6 +60,9 @@ def submit_random(simulation: Simulation) -> None:
     ]:
         if random.random() < chance:
             sampling[name] = value
+    if shapes.max_loras and random.random() < 0.7:
+        name = random.choice("aaabbbcdefg")
+        fields["lora"] = adapter(name, BROKEN_FILES if name == "g" else b"")
     room = limit - len(fields["prompt"])
     simulation.submit(
         max_tokens=min(room, random.choice([0, 1, 2, 10, 30, 30, room])),
