@@ -1,5 +1,6 @@
 """The body of GET /metrics: the whole cluster's figures, read off the scheduler when asked."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -40,6 +41,23 @@ def _cache_config(scheduler: Scheduler) -> Labelled:
     replicas = max(_ready_replicas(scheduler), 1)
     pages = (shapes.num_pages - 1) * replicas
     return [({"block_size": str(shapes.page_size), "num_gpu_blocks": str(pages)}, 1)]
+
+
+def _lora_requests(scheduler: Scheduler) -> Labelled:
+    """Routers take the series with the highest value, which is the time, as the current one."""
+    max_loras = scheduler.config.shapes.max_loras
+    if not max_loras:
+        return []
+    running, waiting = set[str](), set[str]()
+    for sequence in scheduler.ingresses.open_sequences():
+        if sequence.lora:
+            (waiting if sequence.slot is None else running).add(sequence.lora.name)
+    labels = {
+        "max_lora": str(max_loras),
+        "running_lora_adapters": ",".join(sorted(running)),
+        "waiting_lora_adapters": ",".join(sorted(waiting)),
+    }
+    return [(labels, time.time())]
 
 
 def _ready_replicas(scheduler: Scheduler) -> int:
@@ -105,6 +123,8 @@ METRICS = tuple(MetricSpec(*row) for row in (
     ("vllm:gpu_cache_usage_perc", "gauge", "The older name of kv_cache_usage_perc.", _kv_usage),
     ("vllm:cache_config_info", "gauge", "The page size, and the pages of all ready replicas.",
      _cache_config),
+    ("vllm:lora_requests_info", "gauge", "The adapters of running and of waiting sequences.",
+     _lora_requests),
     ("vllm:prompt_tokens_total", "counter", "Prompt tokens, cached ones included.",
      _total("prompt_tokens")),
     ("vllm:generation_tokens_total", "counter", "Tokens generated.", _total("generation_tokens")),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from ...protos.engine_state_pb2 import EngineState
 from ...scheduler.scheduler import Scheduler
 from .replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
 
@@ -19,9 +20,13 @@ def build_status(
     node: str,
     now: float,
 ) -> dict[str, Any]:
+    state = scheduler.state
     return {
         "model": model,
         "serving": scheduler.serving,
+        "paused": EngineState.Pause.Name(state.pause).lower() if state.pause else None,
+        "weight_version": state.weights.version,
+        "loras": [lora.name for lora in state.loras],
         "scheduler": {"pid": os.getpid(), "node": node},
         "supervisor": supervisor and asdict(supervisor),
         "running": scheduler.num_running,
@@ -54,6 +59,8 @@ def _replica_status(
             state, detail = "failed", failure.reason
         elif replica is None or replica.ready_at is None:
             state = "connecting"
+        elif replica.has_stale_caches:
+            state = "updating"
         elif replica.draining:
             state = "draining"
     capacity = scheduler.config.shapes.num_pages - 1
