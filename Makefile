@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 ON_TWO_CORES := -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: serve test test-slow test-long test-tpu-compiler check stubs constraints FORCE
+.PHONY: serve test test-slow test-long test-browser test-tpu-compiler check stubs constraints FORCE
 
 serve: .venv/.serve
 	@exec $(BIN)/podserve serve $(ARGS)
@@ -21,6 +21,13 @@ test-slow: .venv/.dev
 # Large models, installs, upgrades and long simulations.
 test-long: .venv/.dev
 	$(BIN)/pytest -m long $(ARGS)
+
+# The live page in a browser. It installs Playwright, which drives the machine's own Chromium.
+test-browser: .venv/.dev
+	@command -v chromium >/dev/null || \
+		{ echo "chromium is not on PATH. On Debian: apt-get install chromium"; exit 1; }
+	$(INSTALL) --editable '.[browser]'
+	$(BIN)/pytest -m browser $(ARGS)
 
 # Installs libtpu, and runs the tests that are skipped without it. CI does not run it.
 test-tpu-compiler: .venv/.dev

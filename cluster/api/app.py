@@ -5,12 +5,14 @@ import functools
 import logging
 from collections.abc import AsyncIterator
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
+from ..config.engine import EngineConfig
 from ..frontend import request_log
 from ..frontend.errors import ApiError, unavailable
 from ..frontend.frontend import Frontend
@@ -19,10 +21,14 @@ from .http.access import AccessMiddleware, record_of
 from .http.bodies import BodyReader
 from .http.reply_counts import ReplyCountMiddleware
 from .http.responses import error_response, json_response
+from .live_page.routes import add_live_page
 from .openai.routes import add_openai_routes
 from .openapi import describe_api
 from .routes import add_model_routes
 from .serving import Serving
+
+if TYPE_CHECKING:
+    from .tracing.spans import RequestTracer
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -33,12 +39,15 @@ def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
     Turn `sends_id` off behind a proxy that puts x-request-id on requests and replies itself.
     """
     settings = frontend.engine_config.settings
+    tracer = _start_tracer(frontend.engine_config)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         frontend.client.start()
         yield
         await frontend.close()
+        if tracer:
+            await tracer.close()
 
     app = FastAPI(
         title="podserve",
@@ -49,9 +58,10 @@ def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
         redoc_url=None,
     )
     bodies = BodyReader(frontend.max_body_bytes)
-    add_model_routes(app, Serving(frontend), bodies)
+    add_model_routes(app, Serving(frontend), bodies, tracer)
     add_openai_routes(app, frontend, bodies)
     _add_state(app, frontend)
+    add_live_page(app, frontend.engine_config)
     app.add_route("/docs", docs_page, include_in_schema=False)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
@@ -71,6 +81,14 @@ def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
     app.openapi = functools.cache(lambda: describe_api(app, bool(settings.api_keys)))
     _route_request_log(not settings.disable_log_requests)
     return app
+
+
+def _start_tracer(engine_config: EngineConfig) -> "RequestTracer | None":
+    if (endpoint := engine_config.settings.otlp_traces_endpoint) is None:
+        return None
+    from .tracing.spans import RequestTracer
+
+    return RequestTracer(endpoint, engine_config.served_names[0])
 
 
 def _add_state(app: FastAPI, frontend: Frontend) -> None:

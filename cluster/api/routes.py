@@ -1,6 +1,7 @@
 """The routes that run the model, in every protocol."""
 
 import contextlib
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 
@@ -10,10 +11,17 @@ from .http.bodies import BodyReader
 from .http.responses import GenerationResponse, json_response, while_connected
 from .serving import COUNT_TOKENS_ROUTE, ROUTES, Serving
 
+if TYPE_CHECKING:
+    from .tracing.spans import RequestTracer
 
-def add_model_routes(app: FastAPI, serving: Serving, bodies: BodyReader) -> None:
+
+def add_model_routes(
+    app: FastAPI, serving: Serving, bodies: BodyReader, tracer: "RequestTracer | None"
+) -> None:
     async def answer(request: Request) -> Response:
         record = record_of(request)
+        if tracer:
+            tracer.trace(record, request.headers)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 body = await stack.enter_async_context(bodies.read(request))

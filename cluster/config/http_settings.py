@@ -11,6 +11,7 @@ HTTP_ONLY = (
     "allowed_headers",
     "allow_credentials",
     "shutdown_timeout",
+    "otlp_traces_endpoint",
     "enable_admin_api",
     "admin_key",
     "allowed_weights_path",

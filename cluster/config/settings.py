@@ -222,7 +222,10 @@ class Settings(BaseModel):
         [], _SERVER, "The names that requests may use. Replies carry the first.", "MODEL"
     )
     api_key: Annotated[list[SecretStr], values.api_keys] = _flag(
-        [], _SERVER, "Keys that open every route but /health and /metrics.", API_KEY_VARIABLE
+        [],
+        _SERVER,
+        "Keys that open all but /health, /metrics and the live page's files.",
+        API_KEY_VARIABLE,
     )
     allow_unauthenticated: bool = _flag(
         False, _SERVER, "Listen beyond loopback with no key. Without it that is refused."
@@ -248,6 +251,9 @@ class Settings(BaseModel):
         le=86400,
     )
     disable_log_requests: bool = _flag(False, _SERVER, "Write no log line for each request.")
+    otlp_traces_endpoint: Annotated[Text, values.collector_url] | None = _flag(
+        None, _SERVER, "The OpenTelemetry collector that gets a span for each request.", "none"
+    )
 
     chat_template: Text | None = _flag(
         None, _CHAT, "A Jinja template, or the file that holds one.", "the tokenizer's"

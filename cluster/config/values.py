@@ -6,6 +6,7 @@ import re
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -147,6 +148,16 @@ def chunked_prefill(value: bool) -> bool:
             "prompts are always chunked, which changes no answer. For fewer chunks, raise "
             "--max-num-batched-tokens"
         )
+    return value
+
+
+@AfterValidator
+def collector_url(value: str) -> str:
+    url = urlsplit(value := value.strip())
+    if "@" in value or url.query:
+        raise ValueError("it must hold no credentials. Put them in OTEL_EXPORTER_OTLP_HEADERS")
+    if url.scheme not in ("grpc", "http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("it must be a grpc://, http:// or https:// URL, such as grpc://host:4317")
     return value
 
 

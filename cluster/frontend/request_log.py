@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -31,6 +32,8 @@ class RequestRecord:
     finish_reason: str | None = None
     tokenize_seconds: float = 0.0
     unknown_fields: list[str] = field(default_factory=list)
+    # Gets the fields of its line, whether the log is on or not.
+    on_end: "Callable[[RequestRecord, dict[str, Any], OpenRequest | None], None] | None" = None
 
     def log_rejected(self, error: BaseException) -> None:
         """Logs a request that never reached the scheduler."""
@@ -41,7 +44,7 @@ class RequestRecord:
 
     def log_finished(self, stream: OpenRequest) -> None:
         """Of several sequences, times are the longest and counts are the sum."""
-        if not logger.isEnabledFor(logging.INFO):
+        if not (self.on_end or logger.isEnabledFor(logging.INFO)):
             return
         state, usage = stream.state, stream.usage()
         finishes = [sequence.finish for sequence in state.sequences if sequence.finish]
@@ -64,10 +67,13 @@ class RequestRecord:
                 "queued_seconds": round(max(f.queued_seconds for f in finishes), 6),
                 "prefill_seconds": round(max(f.prefill_seconds for f in finishes), 6),
                 "decode_seconds": round(max(f.decode_seconds for f in finishes), 6),
-            }
+            },
+            stream,
         )
 
-    def _write(self, fields: dict[str, Any]) -> None:
+    def _write(self, fields: dict[str, Any], stream: OpenRequest | None = None) -> None:
+        if self.on_end:
+            self.on_end(self, fields, stream)
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": self.request_id,

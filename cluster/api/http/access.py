@@ -11,12 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...config.settings import Settings
 from ...frontend.errors import ApiError
 from ...frontend.request_log import RequestRecord
+from ..live_page.routes import PAGE_FILES
 from .origins import OriginCheck
 from .request_ids import is_usable_id
 from .responses import error_response, route_of
 
-# Probes and scrapers have no key.
-_OPEN_ROUTES = ("/health", "/metrics")
+# Probes and scrapers have no key, and the page asks for it. A bare route prefix leads to the page.
+_OPEN_ROUTES = ("/health", "/metrics", "", *PAGE_FILES)
 _RECORD = "podserve.record"
 
 

@@ -62,6 +62,7 @@ class Outbox:
         submission = message.submissions.add(id=first.id)
         if (unsent := self._unsent[state]) is None:
             unsent = self._unsent[state] = deque(_unfinished(state))
+            state.age_when_sent = state.age
             submission.shared.grammar = state.grammar
             submission.shared.logit_bias.update(first.sampling.logit_bias)
             room -= len(state.grammar) // _GRAMMAR_CHARACTERS_PER_TOKEN

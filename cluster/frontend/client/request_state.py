@@ -84,6 +84,8 @@ class RequestState:
 
         self.accepted = False
         self.resubmissions = 0
+        # Its age when it last went to a scheduler, from which the times of a Finish count.
+        self.age_when_sent = 0.0
         self.unfinished = len(sequences)
         self.error: ApiError | None = None
         # Called once, when the last sequence has its Finish.

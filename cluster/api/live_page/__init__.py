@@ -1,0 +1,1 @@
+"""The page at /, which shows the cluster as it runs."""

@@ -1,0 +1,1 @@
+"""OpenTelemetry traces. Only a server with --otlp-traces-endpoint imports these modules."""
