@@ -5,6 +5,7 @@ uses, padding included, so no step sees what an earlier one left.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -47,6 +48,15 @@ class ScheduledSequences:
     @property
     def ends(self) -> np.ndarray:
         return self.positions + self.lengths
+
+    @cached_property
+    def token_slots(self) -> np.ndarray:
+        return np.repeat(self.slots, self.lengths)
+
+    @cached_property
+    def token_positions(self) -> np.ndarray:
+        shifts = np.repeat(self.positions - self.offsets, self.lengths)
+        return np.arange(len(shifts)) + shifts
 
     @property
     def chunks(self) -> range:

@@ -69,10 +69,10 @@ class PoolerBuffers:
         rows = self._rows[: _num_rows(self._config, bucket)]
         if not _is_mean(self._config):
             return (pad(rows, (seqs.offsets + seqs.lengths - 1)[finished]),)
-        padding, owners = self._batch.padding, np.repeat(seqs.slots, seqs.lengths)
+        padding = self._batch.padding
         self._lengths_before[:] = self._batch.columns["computed"]
         self._lengths_before[seqs.slots] = seqs.positions
-        token_slots = pad(self._token_slots[:bucket], owners, padding)
+        token_slots = pad(self._token_slots[:bucket], seqs.token_slots, padding)
         return token_slots, self._lengths_before, pad(rows, seqs.slots[finished], padding)
 
 

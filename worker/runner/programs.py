@@ -15,7 +15,7 @@ from ...protos.errors import MultiHostStartError, StartError
 from ..backend.device import Device, Program
 from ..backend.distributed import wait_for_hosts
 from ..backend.errors import xla_status
-from ..backend.layers.step_layer import InputKey
+from ..backend.layers.layer_context import InputKey
 from ..backend.tensors import Graph
 from ..config import WorkerConfig
 from ..weights.loader import load_weights

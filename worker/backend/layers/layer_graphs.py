@@ -19,10 +19,12 @@ from ..base import Backend
 from ..tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
 from .attention_metadata import metadata_specs, table_width
 from .cache_layout import layer_caches
-from .step_layer import InputKey, StepLayer, input_keys
+from .layer_context import InputKey, TracedLayerContext, input_keys
 
 
-class BlockRun(NamedTuple):
+class LayerGraphCall(NamedTuple):
+    """Runs one block of layers."""
+
     graph: str
     # Which pass of that graph it is.
     number: int
@@ -35,7 +37,7 @@ class BlockPlan:
     # The blocks of each distinct program, by the name of its graph.
     groups: dict[str, list[range]]
     # For each block, in the model's order.
-    order: list[BlockRun]
+    order: list[LayerGraphCall]
 
 
 class LayerGraphs:
@@ -52,7 +54,7 @@ class LayerGraphs:
         """Of the graphs of one token bucket."""
         return list(self._plan(tokens).groups)
 
-    def order(self, tokens: int) -> list[BlockRun]:
+    def order(self, tokens: int) -> list[LayerGraphCall]:
         """What runs all of the stage's layers."""
         return self._plan(tokens).order
 
@@ -73,7 +75,7 @@ class LayerGraphs:
         ) -> tuple[torch.Tensor]:
             by_key = dict(zip(keys, inputs, strict=True))
             for index in blocks[0]:
-                layer = StepLayer(
+                context = TracedLayerContext(
                     self._backend,
                     self._spec.layers[index],
                     f"layers.{index}",
@@ -82,7 +84,7 @@ class LayerGraphs:
                     resident,
                     {key[0]: by_key[key] for key in self._keys[index]},
                 )
-                hidden = decoder.layer(self._spec, resident, index, hidden, layer)
+                hidden = decoder.layer(self._spec, resident, index, hidden, context)
             return (hidden,)
 
         inputs = (
@@ -107,7 +109,7 @@ class LayerGraphs:
             )
             name = names.setdefault(signature, f"model_{len(names)}" if names else "model")
             blocks = plan.groups.setdefault(name, [])
-            plan.order.append(BlockRun(name, len(blocks), self._block_keys(block)))
+            plan.order.append(LayerGraphCall(name, len(blocks), self._block_keys(block)))
             blocks.append(block)
         return plan
 

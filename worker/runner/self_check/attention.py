@@ -14,7 +14,7 @@ from ...config import WorkerConfig
 from ...models.spec import AttentionSpec
 from ...weights.formats import FP8
 from ...weights.sharding import stored_heads
-from .base import Check, RunGraph, failure
+from .base import Check, RunGraph, failure, stage_mixers
 
 # Each step has one token of a sequence, a chunk of a second one's prompt, and padding.
 _TOKENS = 64
@@ -27,7 +27,7 @@ _MAX_WINDOW = 40
 
 
 def _graph(config: WorkerConfig, number: int) -> Graph:
-    mixer, shapes = _mixers(config)[number], _small_pool(config.shapes)
+    mixer, shapes = stage_mixers(config, AttentionSpec)[number], _small_pool(config.shapes)
     backend = backend_for(replace(config, shapes=shapes))
 
     def attend(resident: Tensors, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -52,7 +52,7 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
     """Feeds two sequences through a small cache, until one has crossed into its second page."""
     graph, shapes = _graph(config, number), _small_pool(config.shapes)
     steps = shapes.page_size // max(_CHUNKS) + 1
-    mixer = _mixers(config)[number]
+    mixer = stage_mixers(config, AttentionSpec)[number]
     kv_dtype = FP8 if mixer.fp8_cache else config.dtype
     sequences = [_random_qkv(graph.inputs[:3], steps * chunk, kv_dtype) for chunk in _CHUNKS]
     expected = tuple(_plain_attention(mixer, *qkv) for qkv in sequences)
@@ -68,12 +68,6 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
                 f"paged attention differs from plain attention by {error:.3g}, where "
                 f"{_TOLERANCE} is allowed, with a cache of {list(cache.shape)} in {cache.dtype}"
             )
-
-
-def _mixers(config: WorkerConfig) -> list[AttentionSpec]:
-    layers = config.spec.decoder.layers
-    mixers = (layers[index].mixer for index in config.layers)
-    return list(dict.fromkeys(mixer for mixer in mixers if isinstance(mixer, AttentionSpec)))
 
 
 def _metadata_specs(shapes: Shapes) -> list[TensorSpec]:
@@ -139,4 +133,4 @@ def _metadata_of(step: int, shapes: Shapes) -> AttentionMetadata:
     return metadata
 
 
-CHECK = Check(lambda config: len(_mixers(config)), _graph, _run)
+CHECK = Check(lambda config: len(stage_mixers(config, AttentionSpec)), _graph, _run)

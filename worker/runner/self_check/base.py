@@ -23,6 +23,12 @@ class Check:
     run: Callable[[WorkerConfig, int, Device, RunGraph], None]
 
 
+def stage_mixers[Mixer](config: WorkerConfig, kind: type[Mixer]) -> list[Mixer]:
+    """The distinct mixers of one kind among the stage's layers."""
+    mixers = (config.spec.decoder.layers[index].mixer for index in config.layers)
+    return list(dict.fromkeys(mixer for mixer in mixers if isinstance(mixer, kind)))
+
+
 def failure(finding: str) -> StartError:
     return StartError(
         f"The device failed its self-check: {finding}. Its answers would be wrong, so the worker "

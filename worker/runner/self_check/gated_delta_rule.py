@@ -12,7 +12,7 @@ from ...config import WorkerConfig
 from ...models.layers.context import DeltaNetInputs
 from ...models.spec import GatedDeltaNetSpec
 from ...weights.sharding import stored_heads
-from .base import Check, RunGraph, failure
+from .base import Check, RunGraph, failure, stage_mixers
 
 # Each step has one token of a sequence, a chunk of a second one, and padding.
 _TOKENS, _CHUNKS = 64, (1, 47)
@@ -25,11 +25,8 @@ _TOLERANCE = 0.05
 
 
 def _graph(config: WorkerConfig, number: int) -> Graph:
-    mixer, backend, count = (
-        _mixers(config)[number],
-        backend_for(config),
-        len(DeltaNetInputs._fields),
-    )
+    mixer = stage_mixers(config, GatedDeltaNetSpec)[number]
+    backend, count = backend_for(config), len(DeltaNetInputs._fields)
 
     def delta_rule(resident: Tensors, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
         values, metadata = DeltaNetInputs(*inputs[:count]), RecurrentMetadata(*inputs[count:])
@@ -73,7 +70,8 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
     for rows in (slice(_CHUNKS[0]), slice(_CHUNKS[0], sum(_CHUNKS))):
         tokens = (x[:, rows].flatten(0, 1) for x in by_token)
         sequence = DeltaNetInputs(*(x.float() for x in (*tokens, *weights)))
-        expected = _plain_delta_rule(_mixers(config)[number], sequence).numpy()
+        mixer = stage_mixers(config, GatedDeltaNetSpec)[number]
+        expected = _plain_delta_rule(mixer, sequence).numpy()
         errors = np.concatenate([out[rows] for out in outputs]) - expected
         error = np.abs(errors).max() / np.abs(expected).max()
         if not error <= _TOLERANCE:
@@ -81,11 +79,6 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
                 f"the gated delta rule differs from the plain recurrence by {error:.3g} of its "
                 f"output, where {_TOLERANCE} is allowed"
             )
-
-
-def _mixers(config: WorkerConfig) -> list[GatedDeltaNetSpec]:
-    mixers = (config.spec.decoder.layers[index].mixer for index in config.layers)
-    return list(dict.fromkeys(mixer for mixer in mixers if isinstance(mixer, GatedDeltaNetSpec)))
 
 
 def _metadata_of(step: int, graph: Graph) -> RecurrentMetadata:
@@ -120,4 +113,4 @@ def _plain_delta_rule(mixer: GatedDeltaNetSpec, x: DeltaNetInputs[torch.Tensor])
     return torch.stack(out) * mixer.k_head_dim**-0.5
 
 
-CHECK = Check(lambda config: len(_mixers(config)), _graph, _run)
+CHECK = Check(lambda config: len(stage_mixers(config, GatedDeltaNetSpec)), _graph, _run)

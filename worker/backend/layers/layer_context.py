@@ -37,8 +37,8 @@ def input_keys(
 
 
 @dataclass(frozen=True)
-class StepLayer:
-    """A `LayerContext`."""
+class TracedLayerContext:
+    """The `LayerContext` of one layer of a graph that is being traced."""
 
     backend: Backend
     spec: LayerSpec
