@@ -62,6 +62,7 @@ def _memory(report: PlanReport) -> Table:
 
     rows = [
         ("Weights", gib(report.weight_bytes)),
+        *([("LoRA slots", gib(report.lora_bytes))] if report.lora_bytes else []),
         ("Penalty and image tables", gib(report.table_bytes)),
         ("Programs", *checked(report.program_bytes, report.program_allowance_bytes)),
         ("Scratch", *checked(report.scratch_bytes, report.scratch_allowance_bytes)),

@@ -79,6 +79,7 @@ class PlanReport:
     hbm_bytes: int
     usable_bytes: int
     weight_bytes: int
+    lora_bytes: int
     table_bytes: int
     # From the compiler, or else the allowances.
     program_bytes: int
@@ -196,6 +197,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         hbm_bytes=tpu.chip.device_hbm_bytes,
         usable_bytes=sizer.budget(),
         weight_bytes=memory.weights,
+        lora_bytes=memory.loras,
         table_bytes=memory.tables,
         program_bytes=memory.programs,
         scratch_bytes=memory.scratch,

@@ -1,7 +1,7 @@
 """What differs between kinds of device: opening them, their kernels, and compiling for them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from .layers.attention_metadata import AttentionMetadata, RecurrentMetadata
 from .layers.cache_layout import state_shapes
 from .layers.experts import ExpertWeights, GroupedMatmul, fused_experts
 from .layers.kv_layout import KvLayout, kv_layout
+from .layers.lora import LoraKernel, dense_lora
 from .linear import plain_matmul
 from .mesh import MODEL_AXIS, abstract_mesh, partition
 from .tensors import StateSpec, TensorSpec
@@ -31,6 +32,7 @@ class Backend(ABC):
         self._sharded_attention = cache(self._shard_attention)
         self._sharded_delta_rule = cache(self._shard_delta_rule)
         self._sharded_experts = cache(self._shard_experts)
+        self._sharded_lora = cache(self._shard_lora)
 
     @abstractmethod
     def open_devices(self, rendezvous: Rendezvous | None) -> list[Any]:
@@ -58,6 +60,11 @@ class Backend(ABC):
     @abstractmethod
     def grouped_matmul_kernel(self) -> GroupedMatmul:
         """A JAX function for one device, which takes experts as `WeightFormat` stores them."""
+
+    @property
+    def lora_kernel(self) -> LoraKernel:
+        """A JAX function for one device."""
+        return dense_lora
 
     @abstractmethod
     def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
@@ -143,6 +150,17 @@ class Backend(ABC):
         kernel = self._sharded_experts(specs, activation)
         return call_jax(kernel, x, topk_ids, topk_weights, *tensors)[0]
 
+    def lora_delta(
+        self,
+        x: torch.Tensor,
+        adapters: Sequence[torch.Tensor],
+        specs: Sequence[TensorSpec],
+        token_slots: torch.Tensor,
+    ) -> torch.Tensor:
+        """[tokens, inputs] to [tokens, outputs]. `adapters` are lora_a and lora_b."""
+        cuts = (split_axis(spec, self.config.tensor_parallel_size) for spec in specs)
+        return call_jax(self._sharded_lora(*cuts), x, *adapters, token_slots)[0]
+
     def _shard_attention(self, sliding_window: int | None, optional: tuple[str, ...]) -> Kernel:
         sizes = {
             "sliding_window": sliding_window,
@@ -191,6 +209,18 @@ class Backend(ABC):
 
         cuts = (split_axis(spec, config.tensor_parallel_size) for spec in present)
         return self._shard(experts, [None, None, None, *cuts], [None])
+
+    def _shard_lora(self, a_cut: int | None, b_cut: int | None) -> Kernel:
+        """Devices divide the inputs or the outputs, as they do those of the projection."""
+        kernel = self.lora_kernel
+
+        def reduce(shrunk: jax.Array) -> jax.Array:
+            return jax.lax.psum(shrunk, MODEL_AXIS) if a_cut else shrunk
+
+        def lora(x: jax.Array, a: jax.Array, b: jax.Array, slots: jax.Array) -> tuple[jax.Array]:
+            return (kernel(x, a, b, slots, reduce),)
+
+        return self._shard(lora, [1 if a_cut else None, a_cut, b_cut, None], [1 if b_cut else None])
 
     def _shard(self, kernel: Kernel, inputs: list[int | None], outputs: list[int | None]) -> Kernel:
         """Runs it on each device. Each tensor is cut along the axis that is listed for it."""

@@ -1,7 +1,7 @@
 """The kernels that multiply by weights, and look up embeddings.
 
-A matrix has scales if it is quantized, and may have a bias. These functions find those by the
-matrix's name, so models know of neither.
+A matrix has scales if it is quantized, and may have a bias and LoRA adapters. These functions
+find those by the matrix's name, so models know of none of them.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +15,8 @@ from .tensors import Tensors, scales_name
 
 # [rows, inputs] by [outputs, inputs] to [rows, outputs].
 Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# A matrix's name and [rows, inputs] to what the rows' adapters add to its product, if it has any.
+LoraDelta = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 
 def plain_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
@@ -22,6 +24,7 @@ def plain_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 
 
 _matmul: ContextVar[Matmul] = ContextVar("matmul", default=plain_matmul)
+_lora_delta: ContextVar[LoraDelta] = ContextVar("lora_delta", default=lambda name, x: None)
 
 
 @contextmanager
@@ -34,6 +37,15 @@ def using_matmul(matmul: Matmul) -> Iterator[None]:
         _matmul.reset(token)
 
 
+@contextmanager
+def using_lora(lora_delta: LoraDelta) -> Iterator[None]:
+    token = _lora_delta.set(lora_delta)
+    try:
+        yield
+    finally:
+        _lora_delta.reset(token)
+
+
 def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
     """[..., inputs] to [..., outputs]."""
     matrix, scales = weights[f"{name}.weight"], weights.get(scales_name(f"{name}.weight"))
@@ -44,6 +56,8 @@ def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
         y = (y * scales.squeeze(1)).to(x.dtype)
     if (bias := weights.get(f"{name}.bias")) is not None:
         y = y + bias
+    if (delta := _lora_delta.get()(name, x.flatten(0, -2))) is not None:
+        y = y + delta
     return y.unflatten(0, x.shape[:-1])
 
 

@@ -58,8 +58,8 @@ class StateSpec(TensorSpec):
     """A tensor that graphs update, and that stays on the device between steps."""
 
     # What its first axis counts, which tells what a step may rely on: the tokens of live pages,
-    # the slots that are taken and the padding's, or the rows of live images.
-    indexed_by: Literal["page", "slot", "image_token"] = field(kw_only=True)
+    # the slots that are taken and the padding's, the rows of live images, or activated adapters.
+    indexed_by: Literal["page", "slot", "image_token", "lora_slot"] = field(kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""Finds a PEFT adapter's files, and checks them against a model. Nothing here needs torch."""
+"""Finds, checks and reads a PEFT adapter's files. Nothing here needs torch."""
 
 import hashlib
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
 
 from ...protos.engine_state_pb2 import LoraAdapter
 from ...protos.errors import StartError
@@ -12,40 +13,11 @@ from ..files.model_files import ModelFiles
 from ..files.serialization import serialize_files
 from ..files.stores import FilesChangedError, file_version
 from ..models.spec import ModelSpec
-from ..weights.safetensors_file import FLOAT_DTYPES, SafetensorsFile
-from .peft_config import CONFIG_FILE, PeftConfig, read_peft_config
-from .targets import Projection, layer_modules
+from ..weights.safetensors_file import SafetensorsFile
+from .modules import LoraModule, find_modules
+from .peft_config import CONFIG_FILE, read_peft_config
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
-_TENSOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
-# A decoder's layers, by itself, under a head, or in a multimodal model of any age.
-_MODULE = re.compile(
-    r"(?P<layers>(?:model\.|language_model\.|text_model\.)*layers)\.(?P<layer>\d{1,9})\.(?P<name>.+)"
-)
-_ENCODER = re.compile(r"vision|visual|audio|multi_modal_projector|connector")
-# What a tensor that fits no projection is, by its name.
-_UNSUPPORTED = {
-    r"lora_magnitude_vector": "DoRA",
-    _ENCODER.pattern: "LoRA on an image encoder",
-    r"embed_tokens|lora_embedding_": "a changed embedding",
-    r"lm_head|(^|\.)score\.": "a changed output head",
-    r"\.experts\.": "LoRA on routed experts",
-    r"\.(gate|router)\.": "LoRA on the router of experts",
-    r"\.bias$": "trained biases",
-}
-
-
-@dataclass(frozen=True)
-class LoraModule:
-    """A linear module that the adapter changes, by `scaling * lora_B @ lora_A`."""
-
-    layer: int
-    # The names of the tensors [rank, inputs] and [outputs, rank] in the file.
-    lora_a: str
-    lora_b: str
-    scaling: float
-    projections: list[Projection]
 
 
 def read_adapter(
@@ -55,36 +27,54 @@ def read_adapter(
     with adapter_errors(name):
         files = ModelFiles.locate(location, None, download_dir, (CONFIG_FILE,))
         files = files.pin_files([CONFIG_FILE])
-        file, modules = open_adapter(files, spec, max_rank)
-        digest = adapter_digest(file.digest(sampled=False), modules)
-        file.check_unchanged()
-    return LoraAdapter(digest=digest, name=name, files=serialize_files(files))
+        file = AdapterFile(files, spec, max_rank)
+        for _ in file.read():
+            pass
+    return LoraAdapter(digest=file.digest, name=name, files=serialize_files(files))
 
 
-def open_adapter(
-    files: ModelFiles, spec: ModelSpec, max_rank: int
-) -> tuple[SafetensorsFile, list[LoraModule]]:
-    """Reads the config and the header of the weights. Raises StartError."""
-    config = read_peft_config(files.read_json(CONFIG_FILE) or {})
-    if not files.exists(_WEIGHTS_FILE):
-        raise StartError(
-            f"{files} has no {_WEIGHTS_FILE}. Other formats, such as adapter_model.bin, are not "
-            "read: save it with PEFT's save_pretrained."
-        )
-    url = files.url(_WEIGHTS_FILE)
-    if (version := file_version(url)) is None:
-        raise FilesChangedError(url)
-    file = SafetensorsFile(url, version)
-    return file, _ModuleFinder(file, config, spec, max_rank).find_all()
+class AdapterFile:
+    """An adapter's weights. Opening them checks the config and the header. Raises StartError."""
 
+    def __init__(self, files: ModelFiles, spec: ModelSpec, max_rank: int) -> None:
+        config = read_peft_config(files.read_json(CONFIG_FILE) or {})
+        if not files.exists(_WEIGHTS_FILE):
+            raise StartError(
+                f"{files} has no {_WEIGHTS_FILE}. Other formats, such as adapter_model.bin, are "
+                "not read: save it with PEFT's save_pretrained."
+            )
+        self.url = files.url(_WEIGHTS_FILE)
+        if (version := file_version(self.url)) is None:
+            raise FilesChangedError(self.url)
+        self._file = SafetensorsFile(self.url, version)
+        self._modules = find_modules(self._file, config, spec, max_rank)
+        self._hash = hashlib.sha256()
 
-def adapter_digest(file_digest: str, modules: list[LoraModule]) -> bytes:
-    """Of every byte of the weights, and of what the config makes of them.
+    @property
+    def digest(self) -> bytes:
+        """Of all that `read` gave. It pins the weights, which an ETag or a time would not."""
+        return self._hash.digest()
 
-    It also pins the weights. A store's checksum would not do: two files may share an ETag.
-    """
-    scalings = [(module.lora_a, module.scaling) for module in modules]
-    return hashlib.sha256(repr((file_digest, scalings)).encode()).digest()
+    def read(self) -> Iterator[tuple[LoraModule, np.ndarray, np.ndarray]]:
+        """Each module with its lora_A and its scaled lora_B, in float32."""
+        entries = self._file.entries
+        names = (name for each in self._modules for name in (each.lora_a, each.lora_b))
+        data = self._file.read_all([range(entries[n].start, entries[n].end) for n in names])
+        for module in self._modules:
+            lora_a = self._decode(module.lora_a, next(data), 1.0)
+            yield module, lora_a, self._decode(module.lora_b, next(data), module.scaling)
+        self._file.check_unchanged()
+
+    def _decode(self, name: str, data: bytes, scaling: float) -> np.ndarray:
+        dtype, shape = self._file.dtype(name), self._file.entries[name].shape
+        self._hash.update(repr((name, dtype, shape, float(scaling))).encode())
+        self._hash.update(data)
+        with np.errstate(all="ignore"):
+            values = np.frombuffer(data, getattr(ml_dtypes, dtype, dtype)).astype(np.float32)
+            values *= scaling
+        if not np.isfinite(values).all():
+            raise StartError(f"{name} has values that are NaN or infinite.")
+        return values.reshape(shape)
 
 
 @contextmanager
@@ -97,90 +87,3 @@ def adapter_errors(name: str) -> Iterator[None]:
         raise StartError(f"{failed} {error.url} has changed or is gone. Load it again.") from None
     except StartError as error:
         raise type(error)(f"{failed} {error}") from None
-
-
-class _ModuleFinder:
-    def __init__(
-        self, file: SafetensorsFile, config: PeftConfig, spec: ModelSpec, max_rank: int
-    ) -> None:
-        self._file, self._config, self._spec, self._max_rank = file, config, spec, max_rank
-        self._layers = [layer_modules(spec.decoder, i) for i in range(spec.decoder.num_layers)]
-
-    def find_all(self) -> list[LoraModule]:
-        found: dict[str, re.Match[str]] = {}
-        for tensor in sorted(self._file.entries):
-            if not self._is_of_unused_encoder(tensor):
-                place = self._place_of(tensor)
-                found[tensor.rpartition(".lora_")[0]] = place
-        if not found:
-            raise StartError("It has no LoRA weights for the language model.")
-        modules = [self._module(stem, place) for stem, place in found.items()]
-        names = [each.name for module in modules for each in module.projections]
-        if len(set(names)) < len(names):
-            raise StartError("It has one projection under two names.")
-        self._check_complete(list(found.values()))
-        return modules
-
-    def _is_of_unused_encoder(self, tensor: str) -> bool:
-        spec = self._spec
-        has_unused = spec.skipped_vision or spec.has_unsupported_encoders
-        return bool(has_unused and _ENCODER.search(tensor))
-
-    def _place_of(self, tensor: str) -> re.Match[str]:
-        lora = _TENSOR.fullmatch(tensor.removeprefix(_PEFT_PREFIX))
-        place = lora and _MODULE.fullmatch(lora["module"])
-        layer = int(place["layer"]) if place else 0
-        if place and layer < len(self._layers) and place["name"] in self._layers[layer]:
-            return place
-        for pattern, feature in _UNSUPPORTED.items():
-            if re.search(pattern, tensor):
-                raise StartError(f"It uses {feature} ({tensor:.200}), which is not supported.")
-        raise StartError(
-            f"It has {tensor:.200}, which is no LoRA weight of a projection in this "
-            f"{self._spec.model_type} model of {len(self._layers)} layers. Check that it was "
-            "trained on this model."
-        )
-
-    def _module(self, stem: str, place: re.Match[str]) -> LoraModule:
-        config, module, layer = self._config, place[0], int(place["layer"])
-        if not config.targets(module, layer):
-            raise StartError(f"It has weights for {module}, which {CONFIG_FILE} does not target.")
-        if (rank := config.rank(module)) > self._max_rank:
-            raise StartError(
-                f"{module} has the rank {rank}, which is more than --max-lora-rank "
-                f"{self._max_rank}."
-            )
-        projections = self._layers[layer][place["name"]]
-        lora_a, lora_b = f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
-        self._check_tensor(lora_a, (rank, projections[0].weight.shape[1]), rank)
-        self._check_tensor(lora_b, (projections[0].module_outputs, rank), rank)
-        return LoraModule(layer, lora_a, lora_b, config.scaling(module), projections)
-
-    def _check_tensor(self, name: str, shape: tuple[int, int], rank: int) -> None:
-        entry = self._file.entries.get(name)
-        if entry is None:
-            raise StartError(f"It lacks {name}.")
-        if entry.shape != shape:
-            raise StartError(
-                f"{name} has the shape {list(entry.shape)}, but this model and the rank {rank} in "
-                f"{CONFIG_FILE} make it {list(shape)}. Check that it was trained on this model."
-            )
-        if entry.dtype not in FLOAT_DTYPES:
-            raise StartError(f"{name} is stored as {entry.dtype:.80}. Save it in float32.")
-        self._file.dtype(name)
-
-    def _check_complete(self, places: list[re.Match[str]]) -> None:
-        """An adapter of a model with fewer layers may have the right shapes."""
-        present = {place[0] for place in places}
-        for layers, name in dict.fromkeys((place["layers"], place["name"]) for place in places):
-            for layer, modules in enumerate(self._layers):
-                module = f"{layers}.{layer}.{name}"
-                if (
-                    name in modules
-                    and module not in present
-                    and self._config.targets(module, layer)
-                ):
-                    raise StartError(
-                        f"It has no weights for {module}, which {CONFIG_FILE} targets. Check that "
-                        "it was trained on this model."
-                    )

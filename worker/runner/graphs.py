@@ -18,6 +18,7 @@ from ..sampling import logits_processors, ops
 from ..sampling.logprobs import compute_logprobs
 from ..weights.loader import reshard_graph, resharded_specs
 from .image_encoder import encoder_graph
+from .lora_copy import LoraCopyGraphs
 from .pooler import pool_graph, pooler_state
 from .self_check.checks import CHECKS, check_table
 
@@ -47,6 +48,7 @@ class Graphs:
     def __init__(self, config: WorkerConfig) -> None:
         self.backend = backend_for(config)
         self.layers = LayerGraphs(self.backend)
+        self.lora_copies = LoraCopyGraphs(config, self.layers)
         self._config = config
         self._spec = config.spec.decoder
         self._shapes = config.shapes
@@ -55,7 +57,7 @@ class Graphs:
         return Graphs, (self._config,)
 
     def startup_table(self) -> list[tuple[str, int]]:
-        """The graphs that run only while a worker loads. Each has a number in place of a size."""
+        """The graphs that run only while weights load. Each has a number in place of a size."""
         config = self._config
         checks = check_table(config) if self.backend.needs_self_check else []
         return checks + [("reshard", number) for number in range(len(resharded_specs(config)))]
@@ -65,6 +67,7 @@ class Graphs:
         config, shapes = self._config, self._shapes
         token_buckets = [*shapes.decode_buckets, *shapes.token_buckets]
         table = [(name, size) for size in token_buckets for name in self.layers.names(size)]
+        table += [("lora_copy", number) for number in range(len(self.lora_copies.groups))]
         if config.is_first_stage:
             table += [("embed", size) for size in token_buckets]
             table += [("encode", size) for size in shapes.tile_buckets]
@@ -74,6 +77,8 @@ class Graphs:
             table += [("rows", size) for size in token_buckets]
             table += [(name, size) for name in _ROW_GRAPHS for size in shapes.row_buckets]
             table += [("penalties_start", 1), ("bias_start", 1)]
+            if config.logprobs_mode == "processed_logprobs":
+                table += [("sample_processed", size) for size in shapes.row_buckets]
         return table
 
     def build(self, name: str, size: int) -> Graph:
@@ -141,6 +146,9 @@ class Graphs:
     def _reshard(self, number: int) -> Graph:
         return reshard_graph(self._config, number)
 
+    def _lora_copy(self, number: int) -> Graph:
+        return self.lora_copies.build(number)
+
     def _rows(self, tokens: int) -> Graph:
         """Gathers hidden states. One size of result keeps token and row buckets independent."""
 
@@ -194,6 +202,18 @@ class Graphs:
 
         inputs = (self._logit_rows(rows), _floats(rows, 1), _floats(rows, 3))
         return Graph("sample_top_k_top_p", rows, top_k_top_p, inputs)
+
+    def _sample_processed(self, rows: int) -> Graph:
+        """Gives the logits that `sample` draws from, for the same `threshold` and `values`."""
+
+        def processed(
+            _: Tensors, logits: torch.Tensor, threshold: torch.Tensor, values: torch.Tensor
+        ) -> _Outputs:
+            threshold = torch.minimum(threshold, values[:, 1:])
+            return (ops.processed_logits(logits, threshold, values[:, :1]),)
+
+        inputs = (self._logit_rows(rows), _floats(rows, 1), _floats(rows, 2))
+        return Graph("sample_processed", rows, processed, inputs)
 
     def _logprobs(self, rows: int) -> Graph:
         def logprobs(_: Tensors, logits: torch.Tensor, tokens: torch.Tensor) -> _Outputs:

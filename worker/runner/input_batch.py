@@ -18,6 +18,8 @@ _COLUMNS = np.dtype(
         ("computed", np.int32),
         ("admitted", np.int32),
         ("prompt_length", np.int32),
+        # 0 for the base model.
+        ("lora_slot", np.int32),
         # 0 for greedy.
         ("inverse_temperature", np.float32),
         ("min_p_threshold", np.float32),
@@ -91,6 +93,7 @@ class InputBatch:
         row["computed"] = admission.computed
         row["admitted"] = len(admission.tokens)
         row["prompt_length"] = admission.prompt_length
+        row["lora_slot"] = admission.lora_slot
 
         is_random = sampling.temperature >= _MIN_TEMPERATURE
         row["inverse_temperature"] = 1 / sampling.temperature if is_random else 0

@@ -5,14 +5,14 @@ import numpy as np
 from ...protos.shapes_pb2 import CacheGroup
 from ...protos.worker_pb2 import Step
 from ..backend.layers.attention_metadata import table_width
-from ..backend.layers.layer_context import InputKey
+from ..backend.layers.layer_context import LORA_SLOTS, InputKey
 from ..backend.layers.layer_graphs import LayerGraphs
 from ..config import WorkerConfig
 from ..models.layers.rotary import rotary_table
 from .buffers import HostBuffers, ScheduledSequences, pad
 from .input_batch import InputBatch
 
-_BY_TOKEN = ("rotary", "slot_mapping", "lookahead")
+_BY_TOKEN = ("rotary", "slot_mapping", "lookahead", "lora_slots")
 
 
 class LayerBuffers:
@@ -28,9 +28,11 @@ class LayerBuffers:
     def prepare(
         self, step: Step, seqs: ScheduledSequences, batch: InputBatch
     ) -> dict[InputKey, np.ndarray]:
-        """Those that the stage's layers take, each padded."""
+        """Those that the stage's layers take, each padded. LORA_SLOTS only if a row has one."""
         inputs, tokens = {}, seqs.lengths.sum()
         for key, buffer in self._buffers.items():
+            if key == LORA_SLOTS and not batch.columns["lora_slot"][seqs.slots].any():
+                continue
             part = buffer[: step.token_bucket] if key[0] in _BY_TOKEN else buffer
             values = self._values(key, step, seqs, batch)
             inputs[key] = pad(part, values, tokens if key[0] == "cu_q_lens" else 0)
@@ -47,6 +49,8 @@ class LayerBuffers:
                 return np.array([len(seqs.slots)])
             case "lookahead":
                 return _lookahead(step)
+            case "lora_slots":
+                return batch.columns["lora_slot"][seqs.token_slots]
             case "rotary":
                 return self._rotary_tables[numbers[0]][seqs.token_positions]
         index, number = (*numbers, 0)[:2]

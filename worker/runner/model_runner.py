@@ -9,6 +9,7 @@ import numpy as np
 from ...protos.worker_pb2 import Step, StepResult
 from ..backend.device import Device
 from ..config import WorkerConfig
+from ..lora.host_cache import HostAdapters
 from .buffers import EmbedBuffers, HostBuffers, ScheduledSequences
 from .image_encoder import TileBuffers
 from .input_batch import InputBatch
@@ -18,6 +19,7 @@ from .pooler import PoolerBuffers
 from .programs import Programs, ReportProgress
 from .results import PendingStep
 from .sampler import Sampler
+from .weight_updates import WeightUpdater
 
 
 class ModelRunner:
@@ -25,6 +27,8 @@ class ModelRunner:
 
     def __init__(self, config: WorkerConfig, device: Device, pixels: PixelStore) -> None:
         self.programs = Programs(config, device)
+        self.weight_updater = WeightUpdater(config, self.programs)
+        self.adapters = HostAdapters(config)
         self.input_batch = InputBatch(config.shapes)
         self.host_buffers = buffers = HostBuffers()
         self.embed_buffers = EmbedBuffers(config.shapes, buffers)
@@ -42,6 +46,8 @@ class ModelRunner:
         self.on_grammar_ready: Callable[[int, int], None] = lambda step, slot: None
         self._config = config
         self._pixels = pixels
+        # Those that this scheduler has filled, and the base model's.
+        self._lora_slots = {0}
 
     def load(self, progress: ReportProgress) -> None:
         if self.sampler:
@@ -53,12 +59,33 @@ class ModelRunner:
         result = StepResult(epoch=step.epoch, number=step.number)
         pending = PendingStep(result, self._config.spec.decoder.vocab_size)
         with self.programs.detect_compiles(f"step {step.number}"):
+            self._update_weights(step, result)
+            self._update_adapters(step)
             self._update_batch(step)
             self._encode_images(step)
             self._pixels.drop(step.dropped_tickets)
             if step.token_bucket:
                 self._forward(step, incoming, pending)
         return pending
+
+    def _update_weights(self, step: Step, result: StepResult) -> None:
+        if step.HasField("weights"):
+            self.weight_updater.update(step.weights)
+            result.weights_error = self.weight_updater.error
+        if self.weight_updater.error and (step.token_bucket or step.encodes):
+            raise RuntimeError(
+                f"step {step.number} needs weights that did not load: {self.weight_updater.error}"
+            )
+
+    def _update_adapters(self, step: Step) -> None:
+        if step.reset:
+            self._lora_slots = {0}
+        self.adapters.apply(step)
+        for activation in step.lora_activations:
+            self.programs.activate_lora(activation.lora_slot, self.adapters[activation.digest])
+            self._lora_slots.add(activation.lora_slot)
+        if empty := {each.lora_slot for each in step.admissions} - self._lora_slots:
+            raise RuntimeError(f"step {step.number} uses the empty LoRA slot {min(empty)}")
 
     def _update_batch(self, step: Step) -> None:
         if step.reset:

@@ -15,11 +15,13 @@ from ...protos.errors import MultiHostStartError, StartError
 from ..backend.device import Device, Program
 from ..backend.distributed import wait_for_hosts
 from ..backend.errors import xla_status
-from ..backend.layers.layer_context import InputKey
+from ..backend.layers.layer_context import LORA_SLOTS, InputKey
 from ..backend.tensors import Graph
 from ..config import WorkerConfig
+from ..lora.packing import PackedAdapter
 from ..weights.loader import load_weights
 from .graphs import Graphs
+from .lora_copy import padded_layer
 from .self_check.checks import check_device
 
 # (what is being done, how many are done, how many there are)
@@ -95,10 +97,26 @@ class Programs:
         """Queues all of the stage's layers, which count as one run of `model`."""
         self.runs["model"] += 1
         upload = {key: self.device.upload(array) for key, array in inputs.items()}.__getitem__
-        for name, number, keys in self.graphs.layers.order(tokens):
+        for name, number, keys in self.graphs.layers.order(tokens, LORA_SLOTS in inputs):
             arguments = [hidden, *map(upload, keys)]
             (hidden,) = self._run_pass(self._find(name, tokens), number, arguments)
         return hidden
+
+    def activate_lora(self, slot: int, adapter: PackedAdapter) -> None:
+        """Overwrites a slot, counted from 1, in all of the stage's layers."""
+        self.runs["lora"] += 1
+        index, before = self.device.upload(np.array([slot - 1], np.int32)), []
+        for number, layers in enumerate(self.graphs.lora_copies.groups):
+            compiled = self._find("lora_copy", number)
+            for each, layer in enumerate(layers):
+                packed = self.device.upload(padded_layer(adapter, layer, compiled.graph.inputs[1]))
+                self._run_pass(compiled, each, [index, packed])
+                # The device has no room for a whole adapter on its way to a slot.
+                self.device.wait(before)
+                before = [self.resident[name] for name in compiled.passes[each][1]]
+
+    def reshard(self, number: int, by_rows: jax.Array) -> jax.Array:
+        return self._compiled["reshard", number].program(by_rows)[0]
 
     @contextmanager
     def detect_compiles(self, what: str) -> Iterator[None]:
@@ -128,6 +146,8 @@ class Programs:
         for name, tensor in weights:
             self.resident[name] = tensor
             progress("loading weights", len(self.resident), total)
+        # New weights need them again.
+        self._compiled |= {key: each.result() for key, each in pending.items() if "reshard" in key}
         state = self.graphs.state()
         with ThreadPoolExecutor(_load_threads(), thread_name_prefix="allocate") as pool:
             zeros = pool.map(self.device.zeros, state.values())

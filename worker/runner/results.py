@@ -24,9 +24,11 @@ class PendingLogprobs:
 
     def read(self, device: Device) -> Iterator[TokenLogprobs]:
         width = 1 + int(self.counts.max())
-        values = device.download(self.values)[self.rows, :width].tolist()
+        values = device.download(self.values)[self.rows, :width]
         ids = device.download(self.ids)[self.rows, :width].tolist()
-        for count, row_values, row_ids in zip(self.counts.tolist(), values, ids, strict=True):
+        # Tokens that cannot be drawn all tie for the last place, and are left out.
+        counts = np.minimum(self.counts, (values[:, 1:] != -np.inf).sum(1)).tolist()
+        for count, row_values, row_ids in zip(counts, values.tolist(), ids, strict=True):
             yield TokenLogprobs(
                 logprob=row_values[0],
                 rank=row_ids[0],

@@ -20,6 +20,9 @@ from .input_batch import InputBatch
 from .programs import Programs
 from .results import PendingLogprobs, PendingStep
 
+# Each row's threshold of top-k and top-p, and its inverse temperature with the threshold of min-p.
+_Filters = tuple[jax.Array | np.ndarray, np.ndarray]
+
 
 class Sampler:
     def __init__(
@@ -29,6 +32,7 @@ class Sampler:
         self._programs, self._batch = programs, batch
         self._vocab_size = config.spec.decoder.vocab_size
         self._row_buckets = list(shapes.row_buckets)
+        self._reports_processed = config.logprobs_mode == "processed_logprobs"
         self.grammars = Grammars(config.tokenizer_files, self._vocab_size, config.eos_tokens)
         # For a slot with a grammar: the step and row of the sample that its matcher lacks.
         self._unconsumed: dict[int, tuple[PendingStep, int]] = {}
@@ -73,11 +77,16 @@ class Sampler:
         logits = self._add_bias(raw, rows, slots, positions)
         logits = self._penalize(logits, rows, slots, seqs.num_decoding)
         logits = self._mask(logits, rows, slots, out)
-        out.tokens, out.num_rows = self._sample_tokens(logits, rows, slots, positions), len(chosen)
+        filters = self._filters(logits, rows)
+        out.tokens = self._sample_tokens(logits, filters, rows, slots, positions)
+        out.num_rows = len(chosen)
 
         wanted = np.flatnonzero(rows["logprobs"] >= 0)
         if len(wanted):
-            values, ids = self._programs.run("logprobs", bucket, raw, out.tokens)
+            reported = raw
+            if self._reports_processed:
+                (reported,) = self._programs.run("sample_processed", bucket, logits, *filters)
+            values, ids = self._programs.run("logprobs", bucket, reported, out.tokens)
             out.logprobs = PendingLogprobs(values, ids, wanted, rows["logprobs"][wanted])
 
     def compute_prompt_logprobs(
@@ -155,20 +164,26 @@ class Sampler:
                 out.result.failures.add(row=row, message=failure)
         return self._programs.run("mask", len(rows), logits, words)[0]
 
-    def _sample_tokens(
-        self, logits: jax.Array, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray
-    ) -> jax.Array:
-        run, bucket = self._programs.run, len(rows)
-        inverse_temperature = rows["inverse_temperature"]
-        if not inverse_temperature.any():
-            return run("sample_greedy", bucket, logits, slots)[0]
+    def _filters(self, logits: jax.Array, rows: np.ndarray) -> _Filters:
+        bucket, inverse_temperature = len(rows), rows["inverse_temperature"]
         threshold = np.full((bucket, 1), NO_THRESHOLD, np.float32)
         off = np.zeros(bucket, np.float32)
         # Top-p applies to the tokens that top-k leaves, so each is a run of its own.
         for top_k, top_p in ((rows["top_k"], off), (off, rows["top_p"])):
             if top_k.any() or top_p.any():
-                values = np.stack([inverse_temperature, top_k, top_p], axis=1)
-                (threshold,) = run("sample_top_k_top_p", bucket, logits, threshold, values)
-        values = np.stack([inverse_temperature, rows["min_p_threshold"]], axis=1)
+                inputs = (logits, threshold, np.stack([inverse_temperature, top_k, top_p], axis=1))
+                (threshold,) = self._programs.run("sample_top_k_top_p", bucket, *inputs)
+        return threshold, np.stack([inverse_temperature, rows["min_p_threshold"]], axis=1)
+
+    def _sample_tokens(
+        self,
+        logits: jax.Array,
+        filters: _Filters,
+        rows: np.ndarray,
+        slots: np.ndarray,
+        positions: np.ndarray,
+    ) -> jax.Array:
+        if not rows["inverse_temperature"].any():
+            return self._programs.run("sample_greedy", len(rows), logits, slots)[0]
         keys = sampling_keys(rows["seed"], rows["choice"], positions)
-        return run("sample", bucket, logits, threshold, values, keys, slots)[0]
+        return self._programs.run("sample", len(rows), logits, *filters, keys, slots)[0]

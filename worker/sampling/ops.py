@@ -9,6 +9,8 @@ import torch
 
 # A threshold that keeps every token.
 NO_THRESHOLD = float("inf")
+# The bias that bans a token puts it further than this from the best.
+_BANNED_GAP = 1e29
 
 
 def top_k_top_p(
@@ -59,6 +61,18 @@ def sample(
     noisy = _gumbel(keys, logits.shape[1]) - gaps * inverse_temperature
     values = torch.where(inverse_temperature > 0, noisy, -gaps)
     return argmax(torch.where(gaps > threshold, -torch.inf, values))
+
+
+def processed_logits(
+    logits: torch.Tensor, threshold: torch.Tensor, inverse_temperature: torch.Tensor
+) -> torch.Tensor:
+    """Those of the distribution that `sample` draws from, with -inf for what it cannot draw.
+
+    As in vLLM, a greedy row has a temperature of 1 here.
+    """
+    gaps = logits.amax(-1, keepdim=True) - logits
+    scaled = -gaps * torch.where(inverse_temperature > 0, inverse_temperature, 1.0)
+    return torch.where(gaps > threshold.clamp(max=_BANNED_GAP), -torch.inf, scaled)
 
 
 def argmax(values: torch.Tensor) -> torch.Tensor:

@@ -51,9 +51,11 @@ class StepLoop:
         self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
         self._pending: queue.SimpleQueue[PendingStep | None] = queue.SimpleQueue()
         self._device_time = _DeviceTime()
-        self._is_compiling = False
+        self._is_compiling = self._is_loading = False
         runner.on_grammar_ready = self._report_grammar
         runner.programs.on_compiling = self._report_compiling
+        runner.weight_updater.on_loading = self._report_loading
+        runner.adapters.on_loaded = lambda loaded: send(FromWorker(lora_loaded=loaded))
         self._threads = [
             threading.Thread(target=self._run_thread, args=(work,), name=work.__name__, daemon=True)
             for work in (self._dispatch, self._collect)
@@ -69,6 +71,7 @@ class StepLoop:
         counts = programs.device.program_counts()
         beat = Heartbeat(
             compiling=self._is_compiling,
+            loading=self._is_loading,
             compilations=programs.compilations_after_warmup(),
             programs_compiled=counts["compiled"],
             programs_loaded=counts["loaded"],
@@ -124,4 +127,8 @@ class StepLoop:
 
     def _report_compiling(self, is_compiling: bool) -> None:
         self._is_compiling = is_compiling
+        self._send(self.heartbeat())
+
+    def _report_loading(self, is_loading: bool) -> None:
+        self._is_loading = is_loading
         self._send(self.heartbeat())

@@ -16,7 +16,7 @@ def check_weights(files: ModelFiles, spec: ModelSpec) -> ModelFiles:
     # Earlier pins may be of what a trainer saved to the same path before.
     checkpoint = WeightFiles(replace(files, pins=(), absent=()))
     try:
-        _check_tensors(checkpoint, spec)
+        check_tensors(checkpoint, spec, range(spec.decoder.num_layers))
         _check_tied_head(checkpoint, spec)
         return checkpoint.pinned()
     except FilesChangedError as error:
@@ -25,9 +25,10 @@ def check_weights(files: ModelFiles, spec: ModelSpec) -> ModelFiles:
         ) from None
 
 
-def _check_tensors(checkpoint: WeightFiles, spec: ModelSpec) -> None:
+def check_tensors(checkpoint: WeightFiles, spec: ModelSpec, layers: range) -> None:
+    """From the headers, for the stage that holds `layers`. Raises StartError."""
     fp8 = spec.decoder.fp8_checkpoint
-    for weight in stage_weights(spec, range(spec.decoder.num_layers)).values():
+    for weight in stage_weights(spec, layers).values():
         if weight.is_kv_scale:
             find_kv_scale(checkpoint, fp8, weight)
             continue

@@ -8,6 +8,7 @@ from pathlib import Path
 from ....protos.cache_groups import MAIN_POOL, pool_sizes
 from ....protos.shapes_pb2 import Shapes
 from ....worker.backend.layers.cache_layout import layer_caches
+from ....worker.lora.slots import slot_bytes
 from ....worker.models.spec import MlpSpec, ModelSpec, MoeSpec
 from ....worker.models.stages import stage_layers
 from ....worker.weights.formats import ITEM_BYTES, TPU_LANES, WeightFormat
@@ -24,6 +25,8 @@ class DeviceMemory:
     """Bytes on one device of a pipeline stage."""
 
     weights: int
+    # The slots of LoRA adapters.
+    loras: int
     # What lasts between steps beside weights and KV: penalty counts and biases, or the sums of mean
     # pooling, and image embeddings.
     tables: int
@@ -35,7 +38,7 @@ class DeviceMemory:
 
     @property
     def fixed(self) -> int:
-        return self.weights + self.tables + self.programs + self.scratch
+        return self.weights + self.loras + self.tables + self.programs + self.scratch
 
     def pools(self, shapes: Shapes) -> dict[int, int]:
         return {pool: size * self.pages[pool] for pool, size in pool_sizes(shapes).items()}
@@ -70,6 +73,7 @@ def stage_memories(
     weight_format = WeightFormat(
         dtype, quantization, shards, device, parallel_config.expert_parallel
     )
+    lora_sizes = shapes.max_loras, shapes.max_lora_rank
 
     def memory(stage: int) -> DeviceMemory:
         layers = stage_layers(decoder.num_layers, num_stages, stage)
@@ -81,6 +85,7 @@ def stage_memories(
                 pages[each.pool] += page_bytes(mixer, device, dtype, shards, shapes.page_size)
         return DeviceMemory(
             weights=weight_bytes(spec, weight_format, layers),
+            loras=slot_bytes(decoder, weight_format, layers, *lora_sizes),
             tables=(embeddings if is_first else 0) + (slot_tables if is_last else 0),
             programs=_program_allowance(shapes),
             scratch=_scratch_allowance(spec, parallel_config, shapes),
@@ -91,7 +96,9 @@ def stage_memories(
 
 
 def _program_allowance(shapes: Shapes) -> int:
-    buckets = len(shapes.token_buckets) + len(shapes.row_buckets) + len(shapes.tile_buckets)
+    # With LoRA, the layers have two programs of each size.
+    buckets = len(shapes.token_buckets) * (2 if shapes.max_loras else 1)
+    buckets += len(shapes.row_buckets) + len(shapes.tile_buckets)
     return 128 * _MIB + buckets * 16 * _MIB
 
 
@@ -104,7 +111,9 @@ def _scratch_allowance(spec: ModelSpec, parallel_config: ParallelConfig, shapes:
     decoder = spec.decoder
     mlps = {layer.mlp for layer in decoder.layers}
     mlp = max(_mlp_activations(each, decoder.hidden_size, parallel_config) for each in mlps)
-    activations = shapes.token_buckets[-1] * (4 * decoder.hidden_size + mlp) * 4
+    # What adapters add to an MLP's projections is as large as those.
+    lora = mlp + 2 * shapes.max_loras * shapes.max_lora_rank if shapes.max_loras else 0
+    activations = shapes.token_buckets[-1] * (4 * decoder.hidden_size + mlp + lora) * 4
     logits = 0 if spec.pooling else shapes.row_buckets[-1] * decoder.vocab_size * 4
     return 256 * _MIB + max(
         activations + 8 * logits, _encoder_scores(spec, parallel_config, shapes)

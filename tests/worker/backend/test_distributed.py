@@ -17,7 +17,10 @@ from podserve.worker.backend.device import Device
 from podserve.worker.files.model_files import ModelFiles
 from podserve.worker.runner import programs
 from podserve.worker.weights.checkpoint import Checkpoint
+from tests.support.adapters import tiny_adapter
+from tests.support.checkpoints import retrained
 from tests.support.engine import Engine, generate
+from tests.support.lora_engine import assert_as_peft, generate_after_updates
 from tests.support.models import (
     assert_generated_as_transformers,
     reference,
@@ -64,6 +67,15 @@ def test_bfloat16_stays_close_to_transformers(hosts):
     first, second = hosts.run(generate, uneven_model(), dtype="bfloat16")
     assert first == second
     assert_generated_as_transformers(uneven_model(), first, tolerance=0.1)
+
+
+def test_a_host_that_cannot_read_new_weights_leaves_no_other_waiting(hosts, tmp_path):
+    model = uneven_model()
+    folders = [retrained(model, tmp_path / str(seed), seed) for seed in (1, 2)]
+    arguments = (generate_after_updates, model, tiny_adapter(model), folders)
+    first, second = results_of([hosts.submit(rank, *arguments, rank == 1) for rank in (0, 1)])
+    assert (first[0], second[0]) == (["", ""], ["The store is down.", ""])
+    assert_as_peft(folders[1], [*first[1], *second[1]])
 
 
 def load_from_a_store(model, **settings):

@@ -12,8 +12,11 @@ from podserve.worker.backend.cpu.grouped_matmul import grouped_matmul
 from podserve.worker.backend.device import Device
 from podserve.worker.backend.tensors import TensorSpec
 from podserve.worker.runner import programs
+from tests.support.adapters import tiny_adapter
+from tests.support.checkpoints import retrained
 from tests.support.engine import Engine, Job, generate, random_ids
 from tests.support.fp8 import fp8_model
+from tests.support.lora_engine import assert_as_peft, generate_after_updates
 from tests.support.models import (
     GEMMA4_EXPERTS,
     SMOLLM,
@@ -70,6 +73,16 @@ def test_two_devices_give_the_tokens_of_one_and_of_transformers(on_two):
     results = on_two(generate, model)
     assert_same(results, generate(model))
     assert results[0][1] == greedy(model, random_ids(45), 8)
+
+
+def test_two_devices_take_new_weights_and_adapters(on_two, tmp_path):
+    """The heads and the MLP are padded."""
+    sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 101}
+    model = tiny_model(hidden_size=54, **sizes)
+    new = retrained(model, tmp_path)
+    errors, jobs = on_two(generate_after_updates, model, tiny_adapter(model), [new])
+    assert errors == [""]
+    assert_as_peft(new, jobs)
 
 
 def shared_heads_model():

@@ -12,9 +12,11 @@ from ..base import Backend
 from ..distributed import Rendezvous, join_hosts, use_as_many_cores_as_each_host, use_gloo
 from ..layers.experts import GroupedMatmul
 from ..layers.kv_layout import KvLayout
+from ..layers.lora import LoraKernel
 from . import attention
 from .gated_delta_rule import gated_delta_rule
 from .grouped_matmul import grouped_matmul
+from .lora import gathered_lora
 
 _FEW_ROWS, _MATRIX_PARTS = 32, 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -50,6 +52,10 @@ class CpuBackend(Backend):
     @property
     def grouped_matmul_kernel(self) -> GroupedMatmul:
         return grouped_matmul
+
+    @property
+    def lora_kernel(self) -> LoraKernel:
+        return gathered_lora
 
     def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
         return attention.page_shape(self.config.shapes.page_size, kv)

@@ -41,10 +41,11 @@ class RecurrentMetadata(NamedTuple):
 
 
 def metadata_specs(seqs: int, tokens: int, table_width: int) -> dict[str, TensorSpec]:
-    """For the fields of both, and for `lookahead`: how many later tokens each token attends to."""
+    """For the fields of both, and for each token's `lookahead` and its adapter's slot."""
     sizes = {
         "slot_mapping": (tokens,),
         "lookahead": (tokens,),
+        "lora_slots": (tokens,),
         "page_indices": (seqs, table_width),
         "cu_q_lens": (seqs + 1,),
         "num_seqs": (1,),

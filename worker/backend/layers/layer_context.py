@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ....protos.shapes_pb2 import Shapes
+from ...lora.slots import lora_names
 from ...models.layers.context import DeltaNetInputs
 from ...models.spec import AttentionSpec, DecoderSpec, LayerSpec, MoeSpec
 from ..base import Backend
@@ -16,6 +17,9 @@ from .experts import expert_weights
 # A field of the metadata or "rotary", and the numbers that tell it from others of that field: none
 # if all layers share it, or a cache group, or a group and its table, or a rotary embedding.
 InputKey = tuple[str, *tuple[int, ...]]
+
+# Each token's adapter: its slot, or 0 for none.
+LORA_SLOTS: InputKey = ("lora_slots",)
 
 
 def input_keys(
@@ -45,6 +49,7 @@ class TracedLayerContext:
     # What the names of its weights start with, and those of its caches.
     name: str
     cache_owner: str
+    # Of its weights, and of its adapters in a graph that has them.
     weight_specs: dict[str, TensorSpec]
     resident: Tensors
     # By field.
@@ -72,6 +77,14 @@ class TracedLayerContext:
             inputs, self.resident[conv], self.resident[state], metadata
         )
         return out
+
+    def lora_delta(self, projection: str, x: torch.Tensor) -> torch.Tensor | None:
+        names = lora_names(projection)
+        if names[0] not in self.weight_specs:
+            return None
+        adapters = [self.resident[name] for name in names]
+        specs = [self.weight_specs[name] for name in names]
+        return self.backend.lora_delta(x, adapters, specs, self.inputs["lora_slots"])
 
     def run_experts(
         self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor

@@ -32,6 +32,8 @@ def device_bytes(specs, shards):
         ("gemma-4-26b", "v6e-8", {"kv_cache_dtype": "fp8"}),
         ("gemma-4-31b", "v6e-8", {"max_model_len": 1024}),
         ("qwen3.5-35b", "v6e-8", {}),
+        ("qwen3.5-35b", "v6e-8", {"enable_lora": True, "max_loras": 3}),
+        ("qwen-1.5b", "v5e-4", {"enable_lora": True, "pipeline_parallel_size": 2}),
     ],
 )
 def test_every_tensor_of_every_stage_is_counted(model, tpu, settings):
@@ -42,6 +44,9 @@ def test_every_tensor_of_every_stage_is_counted(model, tpu, settings):
         graphs = Graphs(engine_config.worker_config(stage * parallel_config.hosts_per_stage))
         state = graphs.state()
         caches = [state.pop(name) for name in list(state) if state[name].indexed_by == "page"]
+        loras = [state.pop(name) for name in list(state) if state[name].indexed_by == "lora_slot"]
+        assert memory.loras == device_bytes(loras, parallel_config.shards)
+        assert bool(loras) == ("enable_lora" in settings)
         weights = device_bytes(graphs.weights().values(), parallel_config.shards)
         assert sum(memory.pools(shapes).values()) == device_bytes(caches, parallel_config.shards)
         assert memory.weights == weights
