@@ -14,11 +14,11 @@ test: .venv/.dev
 	$(BIN)/pytest $(ON_TWO_CORES) $(ARGS)
 	$(if $(TPU_EXTRA),$(BIN)/pytest -m reference)
 
-# Jobs and slices on a cluster, several hosts, and tracing for a TPU. CI runs them together with the tests above.
+# Jobs and slices on a cluster, several hosts, installs, and tracing for a TPU. CI runs them too.
 test-slow: .venv/.dev
 	$(BIN)/pytest $(ON_TWO_CORES) -m 'slow and not long' $(ARGS)
 
-# Large models, installs, upgrades and long simulations.
+# Large models, upgrades and long simulations.
 test-long: .venv/.dev
 	$(BIN)/pytest -m long $(ARGS)
 

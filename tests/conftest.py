@@ -24,6 +24,7 @@ SLOWEST = (
     "cluster/batch/test_on_ray.py",
     "cluster/api",
     "cluster/runtime",
+    "test_install.py",
     "cluster/images",
     "cluster/plan",
     "worker",

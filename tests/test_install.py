@@ -14,7 +14,7 @@ from tests.support.launcher import flags, podserve
 from tests.support.models import greedy, tiny_model
 from tests.support.server import ROOT
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 UV = Path(sys.executable).with_name("uv")
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.models import UNOPTIMIZED
 from tests.support.server import ROOT
 
 SECRET = {"api-key": "the-key"}
@@ -113,7 +114,7 @@ def _operate(groups: dict[str, dict], tpu_type: str) -> None:
     os.dup2(2, 1)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    os.environ.update(_PATIENCE)
+    os.environ.update(_PATIENCE | UNOPTIMIZED)
     keep_ray_local()
     with scratch_home():
         from ray.cluster_utils import Cluster

@@ -12,11 +12,14 @@ import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# For processes that compile only tiny models, where LLVM's optimizer would take most of the time.
+UNOPTIMIZED = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 48}
 _QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _MULTIPLIERS = {"attention_multiplier": 0.2, "residual_multiplier": 0.7}
 _MULTIPLIERS |= {"embedding_multiplier": 3.0, "logits_scaling": 0.8}
 # Windows that divide no page.
+QWEN_WINDOWS = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
 _GEMMA = {"head_dim": 16, "sliding_window": 11, "num_hidden_layers": 3}
 _GEMMA |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
 _GEMMA4 = _GEMMA | {"hidden_size_per_layer_input": 0, "global_head_dim": 32}

@@ -16,6 +16,7 @@ from pathlib import Path
 from tests.support.faults import wait_for
 from tests.support.hub import serve_hub
 from tests.support.launcher import end_with_parent
+from tests.support.models import UNOPTIMIZED
 from tests.support.server import ROOT
 
 
@@ -79,7 +80,7 @@ class RayCluster:
 def ray_cluster() -> Iterator[RayCluster]:
     """Only a head without CPUs, until nodes are added. The nodes' own hub has no model."""
     with tempfile.TemporaryDirectory(prefix="podserve-test-") as folder, serve_hub() as hub:
-        env = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        env = {"RAY_AUTH_TOKEN": secrets.token_hex(32), **UNOPTIMIZED}
         paths = [str(Path(__file__).with_name("rigging")), os.environ.get("PYTHONPATH")]
         rigging = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TEST_RIG": folder}
         child = subprocess.Popen(

@@ -11,7 +11,7 @@ from podserve.cluster.runtime.network import free_port
 from podserve.worker.backend.device import Device
 from podserve.worker.backend.distributed import Rendezvous
 from tests.support.engine import engine_config_for
-from tests.support.models import tiny_model
+from tests.support.models import UNOPTIMIZED, tiny_model
 from tests.support.shared_programs import share_programs
 
 
@@ -72,6 +72,7 @@ def cpu_hosts(count, shards, before_joining=lambda hosts: None):
 def _join(model, rendezvous, **settings):
     # The hosts must reach each other directly, whatever proxy is set.
     os.environ["grpc_proxy"] = f"http://127.0.0.1:{free_port()}"  # noqa: SIM112
+    os.environ.update(UNOPTIMIZED)
     Device(engine_config_for(model, **settings).worker_config(rendezvous.rank), rendezvous)
 
 

@@ -4,8 +4,8 @@ The compile cache's key covers a worker's whole config, so two tiny models would
 same sampler. Here a graph is still traced and exported for each config, and XLA compiles it unless
 the run has compiled that very module. A test with a cache of its own, or with none, shares nothing.
 
-Half of a tiny model's compile is LLVM's optimizer, so that is off for them here. Real models, and
-every server that a test starts, compile as they do for a user.
+Half of a tiny model's compile is LLVM's optimizer, so that is off for them here. Real models
+compile as they do for a user.
 """
 
 import hashlib

@@ -24,7 +24,7 @@ def make_cache_groups(
     if num_full:
         groups.append(CacheGroup(kind=CacheGroup.FULL, page_size=page_size, num_tables=1))
     if windowed:
-        window = windowed[0].sliding_window
+        (window,) = {mixer.sliding_window for mixer in windowed}
         group = CacheGroup(kind=CacheGroup.WINDOW, window=window, page_size=page_size, num_tables=1)
         layouts = {
             kv_layout(x, parallel.device, parallel.dtype, parallel.shards) for x in attention

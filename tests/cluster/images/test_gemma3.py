@@ -12,10 +12,11 @@ from tests.support.vision_models import tiny_gemma3
 
 
 @pytest.mark.long
-def test_chats_equal_transformers_in_the_least_budget_and_after_a_hit_inside_a_tile():
+@pytest.mark.parametrize("devices", [1, 2])
+def test_chats_equal_transformers_in_the_least_budget_and_after_a_hit_inside_a_tile(devices):
     model, wide, tall = tiny_gemma3(), draw(1, (640, 200)), draw(2, (200, 900))
     sizes = {"max_model_len": 2048, "max_num_seqs": 4, "max_num_batched_tokens": 19}
-    with serve(model, **sizes) as server:
+    with serve(model, tensor_parallel_size=devices, device="cpu", **sizes) as server:
         chats = [chat("Text alone"), chat("What is this?", wide), chat(wide, "and", tall, "?")]
         with decoding_beside(server):
             check(server, model, chats)

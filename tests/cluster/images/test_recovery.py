@@ -8,18 +8,18 @@ from podserve.cluster.images import limits
 from podserve.worker.runner.pixels import PixelStore
 from tests.support.local_cluster import interrupt, running
 from tests.support.pictures import chat, draw
-from tests.support.vision_models import reference_answer, tiny_idefics3
+from tests.support.vision_models import reference_answer, tiny_gemma3, tiny_idefics3
 
 TOKENS = 40
 CHATS = [chat(f"{n}.", draw(n, (64, 64)), "What is this?") for n in range(3)]
 
 
-async def check(cluster):
+async def check(cluster, model=tiny_idefics3):
     replies = await cluster.generate(
         "/v1/chat/completions", [{"messages": c} for c in CHATS], TOKENS
     )
     for messages, reply in zip(CHATS, replies, strict=True):
-        expected = reference_answer(tiny_idefics3(), messages, TOKENS)
+        expected = reference_answer(model(), messages, TOKENS)
         assert reply["choices"][0]["token_ids"] == expected.tokens
 
 
@@ -78,3 +78,16 @@ async def test_images_survive_a_new_scheduler(monkeypatch):
 async def test_images_reach_a_pipeline_s_first_stage():
     async with running(tiny_idefics3(), pipeline_parallel_size=2) as cluster:
         await check(cluster)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stages", [1, 2])
+async def test_tiles_that_attend_both_ways_survive_preemption_and_a_move(monkeypatch, stages):
+    async def replace():
+        cluster.start_replica()
+
+    moved = interrupt(monkeypatch, lambda step: len(step.decode_slots) > 0, replace)
+    settings = {"max_model_len": 96, "num_gpu_blocks_override": 14}
+    async with running(tiny_gemma3(), pipeline_parallel_size=stages, **settings) as cluster:
+        await check(cluster, tiny_gemma3)
+        assert moved and await cluster.metric("vllm:num_preemptions_total") > 0

@@ -1,9 +1,11 @@
 """The compile stage, and the programs that it makes: for CPU devices, and with libtpu for TPUs."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from math import prod
+from unittest import mock
 
 import pytest
 
@@ -17,6 +19,7 @@ from podserve.worker.weights.formats import ITEM_BYTES
 from podserve.worker.weights.sharding import shard_shape
 from tests.support.deployments import deployment
 from tests.support.fp8 import in_blocks
+from tests.support.models import UNOPTIMIZED
 
 # An odd number of pages, so that no other tensor has as many values as a cache.
 SMALL = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16}
@@ -97,7 +100,8 @@ def cpu_programs(request, tmp_path_factory):
     }
     kinds = ("embed", "encode", "model", "logits")
     job = CompileJob(list(configs.values()), "compile", kinds=kinds, with_text=True)
-    results, programs = iter(list(run_job(job))), {}
+    with mock.patch.dict(os.environ, UNOPTIMIZED):
+        results, programs = iter(list(run_job(job))), {}
     for name, config in configs.items():
         graphs = Graphs(config)
         own = [next(results) for _ in (*graphs.startup_table(), *graphs.table())]

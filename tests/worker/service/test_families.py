@@ -5,7 +5,7 @@ import pytest
 from tests.support.engine import random_ids
 from tests.support.launcher import launch
 from tests.support.local_cluster import interrupt, running
-from tests.support.models import GEMMA4_EXPERTS, GRANITE, greedy, logprobs, tiny_model
+from tests.support.models import GEMMA4_EXPERTS, GRANITE, QWEN_WINDOWS, greedy, logprobs, tiny_model
 
 TOKENS = 40
 PROMPTS = [random_ids(35) + random_ids(length) for length in (3, 11, 20)]
@@ -37,6 +37,8 @@ def case(family, pages, *marks, **config):
         case("gpt_oss", 11, pytest.mark.long),
         case("mixtral", 9, pytest.mark.long),
         case("qwen3_moe", 9, pytest.mark.long),
+        case("qwen2_moe", 9, pytest.mark.long),
+        case("qwen2", 10, pytest.mark.long, **QWEN_WINDOWS),
         case("mistral", 7, pytest.mark.long, sliding_window=50),
         case("gemma4_text", 9, pytest.mark.long),
         case("qwen3_5_text", 9, pytest.mark.long),

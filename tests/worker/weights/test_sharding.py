@@ -19,6 +19,7 @@ from tests.support.fp8 import fp8_model
 from tests.support.lora_engine import assert_as_peft, generate_after_updates
 from tests.support.models import (
     GEMMA4_EXPERTS,
+    QWEN_WINDOWS,
     SMOLLM,
     assert_generated_as_transformers,
     greedy,
@@ -59,6 +60,7 @@ def on_two():
             for family in ("gemma3_text", "gemma4_text", "qwen3_5_text")
         ),
         pytest.param("mistral", {"sliding_window": 7}, marks=pytest.mark.long),
+        pytest.param("qwen2", QWEN_WINDOWS, marks=pytest.mark.long),
     ],
 )
 def test_windows_and_states_are_cut_by_their_heads(on_two, family, config):
