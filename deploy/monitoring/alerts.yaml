@@ -55,3 +55,46 @@ groups:
         annotations:
           summary: "{{ $labels.model_name }} turns requests away as {{ $labels.reason }}."
           description: "The queue is full, or no replica came back within --recovery-timeout."
+
+      # Probes and the live page are left out: they get a 503 whenever PodserveDown is about to fire.
+      - alert: PodserveServerErrors
+        expr: >-
+          sum without (route, status) (rate(podserve:http_requests_total{
+            route!~"/|/ui/.*|/health|/metrics|/status|other", status=~"5.."}[5m]))
+          / sum without (route, status) (rate(podserve:http_requests_total{
+            route!~"/|/ui/.*|/health|/metrics|/status|other"}[5m]))
+          > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model_name }} answers more than 1% of its requests with a 5xx."
+          description: "The request log has the error_code of each."
+
+      - alert: PodserveClientErrors
+        expr: >-
+          sum without (route) (rate(podserve:http_requests_total{
+            route!~"/|/ui/.*|/health|/metrics|/status|other", status=~"4.."}[5m]))
+          / ignoring (status) group_left
+          sum without (route, status) (rate(podserve:http_requests_total{
+            route!~"/|/ui/.*|/health|/metrics|/status|other"}[5m]))
+          > 0.25
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over a quarter of the requests for {{ $labels.model_name }} get a {{ $labels.status }}."
+          description: >-
+            401 is a wrong key, 404 a wrong model name, 429 too much load, and 499 a client that left
+            before its reply. For a 400, the request log names the field.
+
+      - alert: PodservePromptsGrew
+        expr: >-
+          histogram_quantile(0.5, rate(vllm:request_prompt_tokens_bucket[30m]))
+          > 4 * histogram_quantile(0.5, rate(vllm:request_prompt_tokens_bucket[1d] offset 1h))
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: "The median prompt of {{ $labels.model_name }} is four times that of the last day."
+          description: "Longer prompts take more KV, and delay every request's first token."

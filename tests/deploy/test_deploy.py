@@ -1,6 +1,8 @@
 import json
 import re
 import shlex
+import shutil
+import subprocess
 import tomllib
 
 import pytest
@@ -30,6 +32,51 @@ def test_every_metric_that_the_dashboard_and_the_alerts_name_exists():
     for query in queries:
         named = set(re.findall(r"\w+:\w+", query))
         assert named and named <= exported, query
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool on PATH")
+@pytest.mark.parametrize(
+    ("route", "status", "growth", "alerts"),
+    [
+        ("/v1/completions", 503, False, ["PodserveServerErrors"]),
+        ("/v1/completions", 401, False, ["PodserveClientErrors"]),
+        ("/health", 503, False, []),
+        ("other", 404, True, ["PodservePromptsGrew"]),
+    ],
+)
+def test_prometheus_runs_the_dashboards_queries_and_fires_the_alerts(
+    route, status, growth, alerts, tmp_path
+):
+    """Half of all replies are of this kind. With `growth`, prompts get long after two hours."""
+    steady = "0+60x200"
+    series = {
+        'podserve:http_requests_total{route="/v1/completions", status="200"}': steady,
+        f'podserve:http_requests_total{{route="{route}", status="{status}"}}': steady,
+        'vllm:request_prompt_tokens_bucket{le="100.0"}': "0+60x119 7200x80" if growth else steady,
+        'vllm:request_prompt_tokens_bucket{le="5000.0"}': steady,
+        'vllm:request_prompt_tokens_bucket{le="+Inf"}': steady,
+    }
+    firing = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": "3h",
+        "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in alerts],
+    }
+    # No series has that instance, so these only have to run.
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    queries = [
+        {"expr": target["expr"].replace("$__rate_interval", "1m").replace("$instance", "none")}
+        for panel in panels
+        for target in panel["targets"]
+    ]
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [firing, *queries],
+    }
+    file = tmp_path / "test.yaml"
+    file.write_text(yaml.dump({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", file], check=True)
 
 
 def test_prometheus_scrapes_the_service_once():

@@ -17,8 +17,9 @@ export function showStatus(status) {
   const { replicas, failovers } = status;
   const ready = replicas.filter((replica) => replica.state === "ready").length;
   const share = `${ready} of ${plural(replicas.length, "replica")} ready`;
-  if (status.serving) showHealth(`Serving · ${share}`, ready === replicas.length ? "good" : "busy");
-  else showHealth(`Not serving · ${share}`, "bad");
+  if (!status.serving) showHealth(`Not serving · ${share}`, "bad");
+  else if (status.paused) showHealth(`Paused · ${share}`, "busy");
+  else showHealth(`Serving · ${share}`, ready === replicas.length ? "good" : "busy");
 
   const processes = ["scheduler", "supervisor"]
     .filter((name) => status[name])

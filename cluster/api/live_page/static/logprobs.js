@@ -11,7 +11,9 @@ const spelled = (token) => JSON.stringify(token);
 
 // `entry` is one of a chunk's `logprobs.content`, and `text` what its bytes add to the reply.
 export function tokenElement(entry, text) {
-  const node = element("span", "token", text);
+  // A word's leading space is not shaded, or it would leave a stub at the end of a line.
+  const [, space, rest] = /^( (?=\S))?(.*)$/s.exec(text);
+  const node = element("span", "token", space ?? "", element("mark", "", rest));
   node.style.setProperty("--surprise", 1 - Math.exp(entry.logprob));
   node.onpointerenter = () => selectToken(node);
   entries.set(node, entry);

@@ -1,7 +1,7 @@
 // The plots. Each keeps its own points, from the moment that the page was opened.
 
 import { byId, element, svg } from "./dom.js";
-import { count, duration, percent, rate } from "./format.js";
+import { ago, count, duration, percent, rate } from "./format.js";
 
 const SHOWN_SECONDS = 120;
 const RATE_SECONDS = 5;
@@ -17,6 +17,7 @@ const quantiles = (name) => ({
 });
 
 // `least` is the lowest top of the axis, so that an idle server's noise does not fill the plot.
+// With `needsOutput`, a plot is only for models that generate, or only for those that do not.
 const PLOTS = [
   {
     title: "Output throughput",
@@ -41,10 +42,7 @@ const PLOTS = [
   },
   {
     title: "Prompt throughput",
-    series: {
-      "tokens/s": perSecond("vllm:prompt_tokens_total"),
-      cached: perSecond("vllm:prefix_cache_hits_total"),
-    },
+    series: { "tokens/s": perSecond("vllm:prompt_tokens_total") },
     format: rate,
     least: 10,
   },
@@ -98,7 +96,7 @@ class Plot {
     this.spec = spec;
     this.values = Object.keys(spec.series).map(() => element("b"));
     this.top = element("span", "axis");
-    this.when = element("span", "muted");
+    this.when = element("span", "axis when");
     this.canvas = svg("svg", { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none" });
     this.canvas.ariaHidden = "true";
     const legend = Object.keys(spec.series).map((label, index) =>
@@ -107,9 +105,9 @@ class Plot {
     this.node = element(
       "figure",
       "card plot",
-      element("figcaption", "heading", element("h2", "", spec.title), this.when),
+      element("figcaption", "", element("h2", "", spec.title)),
       element("div", "legend", ...legend),
-      element("div", "canvas", this.canvas, this.top),
+      element("div", "canvas", this.canvas, this.top, this.when),
     );
     this.canvas.onpointermove = (event) => {
       const box = this.canvas.getBoundingClientRect();
@@ -154,7 +152,8 @@ class Plot {
     const wanted = now - (1 - (this.#pointer ?? 1)) * SHOWN_SECONDS;
     const shown = this.#points.find((point) => point.time >= wanted) ?? this.#points.at(-1);
     if (this.#pointer !== null) shapes.push(upright(shown.time, "cursor"));
-    this.when.textContent = this.#pointer === null ? "" : `${Math.round(now - shown.time)} s ago`;
+    this.when.textContent =
+      this.#pointer === null ? `last ${SHOWN_SECONDS / 60} min` : ago(now - shown.time);
     shown.values.forEach((value, index) => {
       this.values[index].textContent = Number.isNaN(value) ? "–" : format(value);
     });
