@@ -31,7 +31,7 @@ PHOENIX = {
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not shutil.which("phoenix"), reason="needs `uv tool install arize-phoenix`")
+@pytest.mark.skipif(not shutil.which("phoenix"), reason="needs Arize Phoenix on PATH")
 def test_phoenix_reads_spans_by_both_protocols(tmp_path):
     sealed = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     script = [sys.executable, "-m", "tests.cluster.api.tracing.test_phoenix", tiny_model()]
