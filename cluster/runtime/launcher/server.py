@@ -124,7 +124,8 @@ def _ready_message(engine_config: EngineConfig, settings: Settings, seconds: flo
     return (
         f"Ready after {seconds:.0f} s. Serving {name} at {url}\n\n"
         f"  curl {url}{route} -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(json.dumps({'model': name, **body}))}\n"
+        f"    -d {shlex.quote(json.dumps({'model': name, **body}))}\n\n"
+        f"Open {url}/ in a browser to watch it run.\n"
     )
 
 
