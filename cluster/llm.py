@@ -38,6 +38,8 @@ __all__ = ["LLM", "Options", "Reply", "RequestError", "StartError"]
 class Options(TypedDict, total=False):
     """Fields of the HTTP request, with the same meanings and defaults."""
 
+    # The name of an adapter. Without it, the base model answers.
+    model: str
     max_tokens: int
     min_tokens: int
     n: int

@@ -34,6 +34,10 @@ class ProtocolResponse(ABC):
         self.is_complete = False
         self._stream = stream
 
+    @property
+    def was_aborted(self) -> bool:
+        return self._stream.state.was_aborted
+
     def parts(self) -> AsyncGenerator[bytes, None]:
         """The HTTP body. An ApiError is raised only before the first part, which may be empty."""
         return self._event_parts() if self.is_streamed else self._json_parts()

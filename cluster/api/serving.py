@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...worker.models.pooling.spec import PoolingSpec
-from ..frontend.errors import ApiError
+from ..frontend.errors import ApiError, aborted
 from ..frontend.frontend import Frontend
 from ..frontend.offload import json_size
 from ..frontend.request import Chat, GenerationRequest
@@ -24,7 +24,7 @@ from .pooling.response import PoolingResponse, PoolingTranslation
 from .pooling.scores import translate_rerank, translate_score
 from .response import Json, ProtocolResponse, Translation
 from .schema.fields import RequestBody
-from .schema.validation import check_model, unknown_fields, validate
+from .schema.validation import unknown_fields, validate
 
 if TYPE_CHECKING:
     from ..config.engine import EngineConfig
@@ -100,7 +100,10 @@ class Serving:
     async def complete(
         self, url: str, body: Any, request_id: str, *, base_priority: int = 0
     ) -> Json:
-        """The whole reply to a body, or an ApiError. Cancelling the call cancels the work."""
+        """The whole reply to a body, or an ApiError. Cancelling the call cancels the work.
+
+        A reply that a pause cut short is an error too, which is worth a retry.
+        """
         record = RequestRecord(request_id, url)
         if isinstance(body, dict) and body.get("stream") is True:
             error = ApiError("stream must be false here: the reply is one body.", "stream")
@@ -109,9 +112,12 @@ class Serving:
         response = await self.create(body, record, base_priority)
         del body
         try:
-            return await response.whole()
+            whole = await response.whole()
         finally:
             response.close()
+        if isinstance(response, ProtocolResponse) and response.was_aborted:
+            raise aborted()
+        return whole
 
     async def count_tokens(self, body: Any, record: RequestRecord) -> int:
         """The length of the prompt that a body of the Messages API gives, however long it is."""
@@ -135,24 +141,30 @@ class Serving:
     ) -> PoolingResponse:
         config = self._frontend.engine_config
 
-        def translate() -> PoolingTranslation:
+        def translate() -> tuple[str | None, PoolingTranslation]:
             assert config.spec.pooling is not None
-            return route.translate(self._check(route, body, record), config.spec.pooling, config)
+            checked = self._check(route, body, record)
+            return checked.model, route.translate(checked, config.spec.pooling, config)
 
-        request, reply = await self._run(json_size(body), translate)
-        request = replace(request, priority=base_priority + request.priority)
+        model, (request, reply) = await self._run(json_size(body), translate)
+        lora_name = self._frontend.lora_name(model)
+        request = replace(request, priority=base_priority + request.priority, lora_name=lora_name)
         stream = await self._frontend.pool(request, record)
-        return PoolingResponse(stream, reply, config.served_names[0])
+        return PoolingResponse(stream, reply, self._frontend.reply_model(model))
 
     def _translate(self, route: GenerationRoute, raw: Any, record: RequestRecord) -> Translation:
-        return route.translate(self._check(route, raw, record), raw, self._frontend)
+        body = self._check(route, raw, record)
+        request, respond = route.translate(body, raw, self._frontend)
+        if lora_name := self._frontend.lora_name(body.model):
+            request = replace(request, lora_name=lora_name)
+        return request, respond
 
     def _check(
         self, route: GenerationRoute | PoolingRoute, raw: Any, record: RequestRecord
     ) -> RequestBody:
         body = validate(route.schema, raw)
         record.unknown_fields = unknown_fields(route.schema, raw)
-        check_model(body.model, self._frontend.engine_config.served_names)
+        self._frontend.check_model(body.model)
         return body
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...protos.engine_state_pb2 import EngineState, LoraAdapter, Weights
 from ...protos.errors import StartError
 from ...protos.handshake import PROTOCOL
 from ...protos.handshake_pb2 import Hello
@@ -15,7 +16,9 @@ from ...protos.urls import without_secrets
 from ...worker.backend.compilation.cache import CompileCacheConfig
 from ...worker.config import WorkerConfig
 from ...worker.files.model_files import VOCABULARY_FILES, ModelFiles
+from ...worker.files.serialization import deserialize_files, serialize_files
 from ...worker.files.text import decode_text
+from ...worker.lora.adapter import read_adapter
 from ...worker.models.overrides import with_overrides
 from ...worker.models.spec import ModelSpec
 from ...worker.weights.weight_files import WeightFiles
@@ -26,6 +29,9 @@ from .model.quantization import online_quantization, with_kv_cache_dtype
 from .parallel import ParallelConfig, make_parallel_config
 from .settings import Settings
 from .sizing.shapes import Sizer
+
+# What vLLM and SGLang call the weights that a server starts with.
+FIRST_WEIGHT_VERSION = "default"
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,16 @@ class EngineConfig:
     compile_cache: CompileCacheConfig | None = None
     # What a user should be told at start.
     notices: tuple[str, ...] = ()
+    # Those of --lora-modules.
+    loras: tuple[LoraAdapter, ...] = ()
 
     @property
     def served_names(self) -> list[str]:
-        return self.settings.served_model_name or [self.settings.shown_model]
+        return self.settings.served_names
+
+    def initial_state(self) -> EngineState:
+        weights = Weights(version=FIRST_WEIGHT_VERSION, files=serialize_files(self.files))
+        return EngineState(revision=1, weights=weights, loras=self.loras)
 
     def hello(self, secret: str) -> Hello:
         return Hello(
@@ -62,13 +74,18 @@ class EngineConfig:
             settings_digest=self._digest(),
         )
 
-    def worker_config(self, rank: int) -> WorkerConfig:
-        """For the worker of a replica whose rank is stage * hosts_per_stage + host."""
+    def worker_config(self, rank: int, weights: Weights | None = None) -> WorkerConfig:
+        """For the worker of a replica whose rank is stage * hosts_per_stage + host.
+
+        It starts on `weights`, or else on those of the launch.
+        """
         parallel = self.parallel_config
         return WorkerConfig(
             spec=self.spec,
             shapes=self.shapes,
-            files=self.files,
+            files=deserialize_files(weights.files) if weights else self.files,
+            weights_id=weights.id if weights else 0,
+            logprobs_mode=self.settings.logprobs_mode,
             tokenizer_files=self.tokenizer_files,
             eos_tokens=self.eos_tokens,
             device=parallel.device,
@@ -137,7 +154,15 @@ def build_engine_config(settings: Settings) -> EngineConfig:
         chat_template=chat_template,
         compile_cache=compile_cache,
         notices=tuple(notices),
+        loras=tuple(read_lora(settings, spec, m.name, m.path) for m in settings.lora_modules),
     )
+
+
+def read_lora(settings: Settings, spec: ModelSpec, name: str, location: str) -> LoraAdapter:
+    """Checks an adapter against the model, and pins its files. Raises StartError."""
+    if name in settings.served_names:
+        raise StartError(f"{name!r} is a name of the base model. Give the adapter another.")
+    return read_adapter(name, location, spec, settings.max_lora_rank, settings.download_dir)
 
 
 def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
@@ -148,7 +173,7 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
         config = with_overrides(config, settings.hf_overrides)
         tokenizer_files = partial(_tokenizer_files, settings, files)
         files, spec = read_model_spec(settings, files, config, tokenizer_files)
-        files = replace(files, weights_name=_weights_name(config))
+        files = replace(files, weights_name=weights_name(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartError(f"config.json is not valid: {error}.") from None
     if not settings.takes_images:
@@ -156,7 +181,8 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
     return files, config, with_kv_cache_dtype(settings, spec)
 
 
-def _weights_name(config: dict[str, Any]) -> str | None:
+def weights_name(config: dict[str, Any]) -> str | None:
+    """The file or index that config.json names in place of the usual ones. Raises ValueError."""
     name = config.get("transformers_weights")
     if name is None:
         return None

@@ -320,6 +320,10 @@ class Settings(BaseModel):
         return without_secrets(self.model)
 
     @property
+    def served_names(self) -> list[str]:
+        return self.served_model_name or [self.shown_model]
+
+    @property
     def api_keys(self) -> list[str]:
         """The keys of --api-key, or else the one in this process's environment."""
         # Someone who only swaps vLLM's command for ours must not end up with an open server.

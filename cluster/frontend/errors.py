@@ -1,7 +1,7 @@
 """The error that a client is told, in OpenAI's shape."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _TYPES = {
@@ -65,9 +65,19 @@ class ContextLengthError(ApiError):
         self.tokens = tokens
 
 
+def model_not_found(name: str, known: Sequence[str] = ()) -> ApiError:
+    others = f"This server has {', '.join(known):.1000}" if known else "/v1/models lists all"
+    message = f"The model {name!r:.200} does not exist. {others}."
+    return ApiError(message, "model", status=404, code="model_not_found")
+
+
 def overloaded(message: str) -> ApiError:
     return ApiError(message, status=429, code="overloaded")
 
 
 def unavailable(message: str) -> ApiError:
     return ApiError(message, status=503, code="unavailable")
+
+
+def aborted() -> ApiError:
+    return ApiError("A pause of the server aborted the request.", status=503, code="aborted")

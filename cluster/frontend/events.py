@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ...protos.sampling_pb2 import TokenLogprobs
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
 @dataclass(slots=True)
@@ -62,6 +62,14 @@ class PromptOutput:
     cached_tokens: int = 0
 
 
+class WeightSpan(NamedTuple):
+    """The output's tokens from `start` up to `end` were sampled with this version."""
+
+    version: str
+    start: int
+    end: int
+
+
 @dataclass(slots=True)
 class ChoiceOutput:
     """What is new in one choice. Text and logprobs may be held back for a possible stop string."""
@@ -76,6 +84,7 @@ class ChoiceOutput:
     # In its last event only. `stop_reason` is the stop string or the id from `stop_token_ids`.
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    weight_versions: Sequence[WeightSpan] = ()
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from . import limits
 from .client.request_state import RequestState
 from .client.scheduler_client import SchedulerClient
-from .errors import overloaded, unavailable
+from .errors import model_not_found, overloaded, unavailable
 from .inputs.pooling import PoolingPromptBuilder
 from .inputs.prompts import Prompt, PromptBuilder
 from .inputs.sequences import SequenceBuilder
@@ -64,6 +64,26 @@ class Frontend:
         has_images = self.engine_config.spec.vision is not None
         return limits.MAX_BODY_BYTES_WITH_IMAGES if has_images else limits.MAX_BODY_BYTES
 
+    @property
+    def model_names(self) -> list[str]:
+        """Those of the base model, then those of the adapters."""
+        return [*self.engine_config.served_names, *self.client.engine.loras]
+
+    def check_model(self, name: str | None) -> None:
+        """Raises a 404. While the scheduler is away, any name may turn out to be an adapter's."""
+        engine = self.client.engine
+        may_be_new = self.engine_config.settings.enable_lora and not engine.is_current
+        if self.lora_name(name) and name not in engine.loras and not may_be_new:
+            raise model_not_found(str(name), self.model_names)
+
+    def lora_name(self, model: str | None) -> str | None:
+        """None if a request's `model` means the base model."""
+        return model if model and model not in self.engine_config.served_names else None
+
+    def reply_model(self, model: str | None) -> str:
+        """What a reply gives as its `model`."""
+        return self.lora_name(model) or self.engine_config.served_names[0]
+
     async def generate(self, request: GenerationRequest, record: RequestRecord) -> OutputStream:
         """Submits the request, or raises ApiError. The caller must close the stream."""
         self._admit()
@@ -94,6 +114,7 @@ class Frontend:
             arrived=record.arrived,
             recovery_timeout=self.engine_config.settings.recovery_timeout,
             wants_each_token=request.stream or bool(request.sampling.stop),
+            lora_name=request.lora_name,
         )
         on_close = functools.partial(self._on_close, record)
         stream = OutputStream(self.client, state, processors, request, on_close)
@@ -122,6 +143,7 @@ class Frontend:
             arrived=record.arrived,
             recovery_timeout=self.engine_config.settings.recovery_timeout,
             wants_each_token=False,
+            lora_name=request.lora_name,
         )
         stream = PoolingStream(self.client, state, functools.partial(self._on_close, record))
         self.client.submit(state)

@@ -150,6 +150,8 @@ class GenerationRequest:
     # Lower runs earlier.
     priority: int = 0
     cache_salt: str = ""
+    # None for the base model.
+    lora_name: str | None = None
     # Without it, each choice is one event, and they come in order once all have finished.
     stream: bool = False
     # The client's names for fields, and for paths like messages[1].content[0], for errors.
@@ -188,3 +190,4 @@ class PoolingRequest:
     truncation_side: Literal["left", "right"] = "right"
     priority: int = 0
     cache_salt: str = ""
+    lora_name: str | None = None

@@ -17,6 +17,7 @@ from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.frontend import Frontend
 from podserve.protos import scheduler_pb2_grpc
+from podserve.protos.engine_state_pb2 import EngineState
 from podserve.protos.handshake import GRPC_OPTIONS, refusal
 from podserve.protos.sampling_pb2 import TokenLogprobs
 from podserve.protos.scheduler_pb2 import (
@@ -59,6 +60,9 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServicer):
     def __init__(self, hello):
         self.hello = hello
         self.address = ""
+        # What a new stream is told first.
+        self.state: EngineState | None = EngineState(revision=1, weights={"version": "default"})
+        self.confirmed_revision = 0
         self.cancels: list[Cancel] = []
         self.message_sizes: list[int] = []
         self.submissions: asyncio.Queue[list[Request]] = asyncio.Queue()
@@ -118,7 +122,7 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServicer):
         outbox = self._outbox
         reader = asyncio.create_task(self._read(context))
         try:
-            yield ToIngress(serving=True)
+            yield ToIngress(serving=True, state=self.state)
             while True:
                 yield await outbox.get()
         finally:
@@ -128,6 +132,7 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServicer):
         parts: dict[int, list[Submission]] = {}
         while (message := await context.read()) is not grpc.aio.EOF:
             self.message_sizes.append(message.ByteSize())
+            self.confirmed_revision = message.state_revision or self.confirmed_revision
             for part in message.submissions:
                 parts.setdefault(part.id, []).append(part)
                 if not part.has_more:

@@ -53,7 +53,7 @@ def translate_messages(
     )
     is_forced = choice is not None and choice.is_forced
     writer = MessageWriter(
-        frontend.engine_config.served_names[0],
+        frontend.reply_model(body.model),
         shows_thinking=not thinking or thinking.display != "omitted",
         streamed_tools={
             tool.name

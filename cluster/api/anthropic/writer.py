@@ -13,7 +13,12 @@ from ..blocks.writer import Block, BlockWriter
 from ..response import Json
 from .errors import anthropic_error
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "abort": "pause_turn",
+}
 
 
 class MessageWriter(BlockWriter):

@@ -26,7 +26,7 @@ class Block:
     pieces: list[str] = field(default_factory=list)
     # For a text with logprobs: where its tokens are in the output.
     positions: range = range(0)
-    # Whether the reply ran out of tokens in it.
+    # Whether the reply ran out of tokens in it, or was aborted.
     is_cut_off: bool = False
 
     @property
@@ -76,7 +76,7 @@ class BlockWriter(ABC):
             if self._block is None:
                 self._open_next(TextDelta(""))
             assert self._block is not None
-            self._block.is_cut_off = output.finish_reason == "length"
+            self._block.is_cut_off = output.finish_reason in ("length", "abort")
             self._on_close(self._block)
         events, self._events = self._events, []
         return events

@@ -32,6 +32,7 @@ class ChoiceWriter(ABC):
         self._bytes_of = vocabulary.bytes_of
         self._spell = spelled_as_id if body.return_tokens_as_token_ids else vocabulary.spelling
         self._returns_ids = body.return_token_ids
+        self._returns_versions = body.return_weight_versions
         self._prompt_logprobs = body.prompt_logprobs
         self._top_logprobs = request.sampling.logprobs or 0
         of_prompt = request.sampling.prompt_logprobs
@@ -70,6 +71,8 @@ class ChoiceWriter(ABC):
             entry["token_ids"] = output.tokens if self._returns_ids else None
         if output.finish_reason:
             entry["stop_reason"] = output.stop_reason
+            if self._returns_versions:
+                entry["weight_versions"] = [span._asdict() for span in output.weight_versions]
         elif not (shows or output.prompt or entry["logprobs"] or entry.get("token_ids")):
             return None
         return entry

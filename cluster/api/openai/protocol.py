@@ -208,6 +208,7 @@ class GenerationBody(SamplingBody):
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
 
 
 class CompletionRequest(GenerationBody):

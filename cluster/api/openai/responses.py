@@ -25,7 +25,7 @@ def translate_choices(
 ) -> Translation:
     request = generation_request(body, raw)
     writer = choice_writer(body, request, frontend.vocabulary)
-    model = frontend.engine_config.served_names[0]
+    model = frontend.reply_model(body.model)
     return request, lambda stream, _: OpenAIResponse(stream, writer, model, frontend.pools)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from ...frontend.errors import model_not_found
 from ...frontend.frontend import Frontend
 from ..http.bodies import BodyReader
 from ..http.responses import json_response, while_connected
-from ..schema.validation import check_model
 from .tokenization import TokenizationServing
 
 
@@ -37,23 +37,23 @@ def _add_models(app: FastAPI, frontend: Frontend) -> None:
     engine_config, created = frontend.engine_config, int(time.time())
 
     def card(name: str) -> dict[str, Any]:
+        is_adapter = frontend.lora_name(name) is not None
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "podserve",
-            "root": engine_config.settings.shown_model,
-            "parent": None,
+            "root": name if is_adapter else engine_config.settings.shown_model,
+            "parent": engine_config.served_names[0] if is_adapter else None,
             "max_model_len": engine_config.shapes.max_model_len,
         }
 
-    @app.get("/v1/models", summary="The names that the model is served under")
+    @app.get("/v1/models", summary="The names of the model and of its adapters")
     async def models() -> Response:
-        return json_response(
-            {"object": "list", "data": [card(n) for n in engine_config.served_names]}
-        )
+        return json_response({"object": "list", "data": [card(n) for n in frontend.model_names]})
 
     @app.get("/v1/models/{name:path}", summary="One of those names")
     async def model(name: str) -> Response:
-        check_model(name, engine_config.served_names)
+        if name and name not in frontend.model_names:
+            raise model_not_found(name, frontend.model_names)
         return json_response(card(name)) if name else await models()

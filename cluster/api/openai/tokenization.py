@@ -7,14 +7,14 @@ from ...frontend.errors import ApiError
 from ...frontend.frontend import Frontend
 from ...frontend.offload import json_size
 from ..schema.fields import RequestBody
-from ..schema.validation import check_model, validate
+from ..schema.validation import validate
 from .protocol import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from .requests import chat
 
 
 class TokenizationServing:
     def __init__(self, frontend: Frontend) -> None:
-        self._names = frontend.engine_config.served_names
+        self._check_model = frontend.check_model
         self._context = frontend.engine_config.shapes.max_model_len
         self._vocabulary = frontend.vocabulary
         self._prompts = frontend.prompts
@@ -55,7 +55,7 @@ class TokenizationServing:
 
     async def _validate[Schema: RequestBody](self, schema: type[Schema], raw: Any) -> Schema:
         body = await self._run(json_size(raw), validate, schema, raw)
-        check_model(body.model, self._names)
+        self._check_model(body.model)
         return body
 
     async def _tokenize_chat(self, body: TokenizeChatRequest, raw: dict[str, Any]) -> list[int]:

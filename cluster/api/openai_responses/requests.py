@@ -52,7 +52,7 @@ def translate_responses(
         aliases=conversation.aliases | _ALIASES,
     )
     writer = ResponseWriter(
-        _echoed(body) | {"model": frontend.engine_config.served_names[0]},
+        _echoed(body) | {"model": frontend.reply_model(body.model)},
         tools.callees,
         forced,
         frontend.vocabulary,

@@ -25,6 +25,7 @@ _ITEMS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
+_INCOMPLETE = {"length": "max_output_tokens", "abort": "abort"}
 _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 # Codex gives up after five minutes without an event, and a comment is none.
 _LONGEST_WAIT_FOR_EVENT_SECONDS = 60.0
@@ -82,7 +83,8 @@ class ResponseWriter(BlockWriter):
     def whole(self, usage: Usage) -> Json:
         if self.finish_reason == "completed":
             return self._response("completed", usage=_usage(usage), completed_at=int(time.time()))
-        details = {"reason": self.finish_reason}
+        # The API has no reason that stands for an abort.
+        details = {"reason": None if self.finish_reason == "abort" else self.finish_reason}
         return self._response("incomplete", usage=_usage(usage), incomplete_details=details)
 
     def _on_output(self, output: ChoiceOutput) -> None:
@@ -91,7 +93,7 @@ class ResponseWriter(BlockWriter):
             written = chat_logprobs(output.tokens, found, self._top_logprobs, spell, bytes_of)
             self._logprobs += written["content"]
         if reason := output.finish_reason:
-            self.finish_reason = "max_output_tokens" if reason == "length" else "completed"
+            self.finish_reason = _INCOMPLETE.get(reason, "completed")
 
     def _on_open(self, block: Block) -> None:
         item = self._empty_item(block)

@@ -104,6 +104,7 @@ _CHOICE_FIELDS: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
     "truncate_prompt_tokens": (),
 }
 _NOT_HERE = "is not a field of this route"

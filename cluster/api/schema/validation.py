@@ -1,7 +1,7 @@
 """Checking a body against its schema, so that every error names its field."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -33,12 +33,6 @@ def validate[Schema: RequestBody](schema: type[Schema], body: Any) -> Schema:
 def unknown_fields(schema: type[RequestBody], body: dict[str, Any]) -> list[str]:
     """The fields that no API known to podserve has."""
     return list(body.keys() - schema.model_fields.keys() - schema.other_fields)
-
-
-def check_model(name: str | None, served: Sequence[str]) -> None:
-    if name and name not in served:
-        message = f"The model {name!r:.200} does not exist. This server has {', '.join(served)}."
-        raise ApiError(message, "model", status=404, code="model_not_found")
 
 
 def _check_plain(name: str, field: Any) -> None:

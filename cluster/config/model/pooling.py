@@ -39,7 +39,7 @@ def read_model_spec(
         return files, read_spec(config)
 
     _check_causal(config)
-    spec = read_spec(_as_generative(config))
+    spec = read_spec(as_generative(config))
     folder = SentenceTransformersFolder(files)
     if config.get("classifier_from_token") and settings.convert != "embed":
         tokens = _classifier_tokens(config, tokenizer_files())
@@ -84,7 +84,7 @@ def _check_causal(config: HfConfig) -> None:
     )
 
 
-def _as_generative(config: HfConfig) -> HfConfig:
+def as_generative(config: HfConfig) -> HfConfig:
     """A classifier has the same layers as the model that generates."""
     names = config.get("architectures") or ()
     return {**config, "architectures": [name.replace(_CLASSIFIER, "ForCausalLM") for name in names]}

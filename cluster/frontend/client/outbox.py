@@ -27,9 +27,14 @@ class Outbox:
         self._unsent: dict[RequestState, deque[tuple[SequenceState, bool]] | None] = {}
         self._cancelled: list[SequenceState] = []
         self._http_replies: Counter[tuple[str, int]] = Counter()
+        self._state_revision: int | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._queue or self._cancelled or self._http_replies)
+        has_work = self._queue or self._cancelled or self._http_replies
+        return bool(has_work) or self._state_revision is not None
+
+    def confirm(self, state_revision: int) -> None:
+        self._state_revision = state_revision
 
     def submit(self, state: RequestState) -> None:
         self._queue.append(state)
@@ -45,7 +50,8 @@ class Outbox:
 
     def take(self) -> FromIngress:
         """The next message."""
-        message, room = FromIngress(), _MESSAGE_TOKENS
+        message, room = FromIngress(state_revision=self._state_revision), _MESSAGE_TOKENS
+        self._state_revision = None
         while self._queue and room > 0:
             room = self._add_part(message, self._queue.popleft(), room)
         for sequence in self._cancelled:
@@ -101,6 +107,7 @@ def _request(sequence: SequenceState, state: RequestState, repeats_prompt: bool)
         repeats_prompt=repeats_prompt,
         output=sequence.output,
         prompt_logprobs_start=len(sequence.prompt_logprobs) + 1,
+        lora=state.lora,
         resumed=state.accepted,
         age_seconds=state.age,
     )

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ....protos.engine_state_pb2 import LoraAdapter
 from ....protos.sampling_pb2 import TokenLogprobs
 from ....protos.scheduler_pb2 import Finish, Request
 from ..errors import ApiError
+from .weight_versions import WeightVersions
 
 if TYPE_CHECKING:
     from ...images.inputs import ImagePrompt
@@ -25,12 +27,14 @@ class SequenceState:
         "output",
         "prompt_logprobs",
         "request",
+        "weight_versions",
     )
 
     def __init__(self, request: Request, images: "ImagePrompt | None" = None) -> None:
         self.request = request
         self.images = images
         self.output: list[int] = []
+        self.weight_versions = WeightVersions()
         # Of the prompt. Known from the first token on.
         self.cached_tokens = 0
         # Of the output tokens that are in no event yet.
@@ -71,6 +75,7 @@ class RequestState:
         arrived: float,
         recovery_timeout: float,
         wants_each_token: bool,
+        lora_name: str | None = None,
     ) -> None:
         # The choices of one prompt follow its choice 0. All take the first one's `logit_bias`.
         self.sequences = sequences
@@ -81,6 +86,9 @@ class RequestState:
         self.recovery_timeout = recovery_timeout
         # Whether each token is an update. A plain whole reply needs only the end.
         self.wants_each_token = wants_each_token
+        self.lora_name = lora_name
+        # What that name stood for when it was submitted. It is final once the request is accepted.
+        self.lora: LoraAdapter | None = None
 
         self.accepted = False
         self.resubmissions = 0
@@ -100,6 +108,10 @@ class RequestState:
     @property
     def age(self) -> float:
         return time.monotonic() - self.arrived
+
+    @property
+    def was_aborted(self) -> bool:
+        return any(each.finish and each.finish.reason == Finish.ABORTED for each in self.sequences)
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error

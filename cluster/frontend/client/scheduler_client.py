@@ -11,13 +11,15 @@ from typing import Any
 
 import grpc
 
+from ....protos.engine_state_pb2 import EngineState
 from ....protos.handshake import GRPC_OPTIONS
 from ....protos.handshake_pb2 import Hello
 from ....protos.sampling_pb2 import TokenLogprobs
 from ....protos.scheduler_pb2 import Description, Finish, FromIngress, ToIngress
 from ....protos.scheduler_pb2_grpc import SchedulerStub
 from ...images.sender import PixelSender
-from ..errors import ApiError, overloaded, unavailable
+from ..errors import ApiError, aborted, model_not_found, overloaded, unavailable
+from .engine_view import EngineView
 from .outbox import Outbox
 from .pacing import Pacer
 from .request_state import RequestState, SequenceState
@@ -48,6 +50,7 @@ class SchedulerClient:
     """
 
     def __init__(self, hello: Hello, locate: Callable[[], Awaitable[str]]) -> None:
+        self.engine = EngineView()
         self._hello = hello
         self._locate = locate
         self._pixels = PixelSender(hello)
@@ -56,6 +59,8 @@ class SchedulerClient:
         self._open: dict[int, tuple[SequenceState, RequestState]] = {}
         # In order of arrival, which is the order in which they are submitted again.
         self._states: dict[RequestState, None] = {}
+        # Those that name an adapter, and wait for the stream to say what the name stands for.
+        self._unresolved: dict[RequestState, None] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
         # Both are None while there is no stream.
@@ -88,8 +93,7 @@ class SchedulerClient:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._disconnect_reason = "the server is shutting down"
         for state in list(self._states):
-            state.fail(unavailable("The server is shutting down."))
-            self._abort(state)
+            self._abort(state, unavailable("The server is shutting down."))
         await self._pixels.close()
 
     async def wait_until_serving(self) -> None:
@@ -116,6 +120,7 @@ class SchedulerClient:
         self._states[state] = None
         for sequence in state.sequences:
             sequence.request.id = next(self._ids)
+            sequence.weight_versions.begin(self.engine.weights.version, 0)
             self._open[sequence.request.id] = (sequence, state)
         self._finish_locally(state)
         self._enqueue(state)
@@ -125,10 +130,11 @@ class SchedulerClient:
         if sequence.finish is not None or sequence.cancel is not None:
             return
         sequence.cancel = Finish.STOP if stopped else Finish.CANCELLED
-        if self._outbox is None:
+        state = self._open[sequence.request.id][1]
+        if self._outbox is None or state in self._unresolved:
             self._finish(Finish(id=sequence.request.id, reason=sequence.cancel))
         else:
-            self._outbox.cancel(sequence, self._open[sequence.request.id][1])
+            self._outbox.cancel(sequence, state)
             self._has_messages.set()
 
     def count_reply(self, route: str, status: int) -> None:
@@ -167,6 +173,8 @@ class SchedulerClient:
                 async with asyncio.timeout(_CALL_SECONDS):
                     message = await call.read()
                 if isinstance(message, ToIngress):
+                    if not message.HasField("state"):
+                        self._drop_partial_prompt_logprobs()
                     self._resubmit_all(stub)
                 while isinstance(message, ToIngress):
                     self._receive(message)
@@ -174,6 +182,7 @@ class SchedulerClient:
             finally:
                 writer.cancel()
                 self._stub = self._outbox = None
+                self.engine.is_current = False
                 self._serving.clear()
                 for state in list(self._states):
                     self._finish_locally(state)
@@ -194,9 +203,38 @@ class SchedulerClient:
             self._enqueue(state)
 
     def _enqueue(self, state: RequestState) -> None:
-        if self._outbox is not None and state.unfinished:
-            self._outbox.submit(state)
+        if self._outbox is None or not state.unfinished:
+            return
+        if state.lora_name is not None and not state.accepted:
+            if not self.engine.is_current:
+                self._unresolved[state] = None
+                return
+            state.lora = self.engine.loras.get(state.lora_name)
+            if state.lora is None:
+                self._abort(state, model_not_found(state.lora_name))
+                return
+        self._outbox.submit(state)
+        self._has_messages.set()
+
+    def _on_state(self, state: EngineState) -> None:
+        before = self.engine.weights
+        self.engine.update(state)
+        if (before.id, before.version) != (state.weights.id, state.weights.version):
+            self._drop_partial_prompt_logprobs()
+            for sequence, _ in self._open.values():
+                sequence.weight_versions.begin(state.weights.version, len(sequence.output))
+        unresolved, self._unresolved = self._unresolved, {}
+        for request in unresolved:
+            self._enqueue(request)
+        if self._outbox is not None:
+            self._outbox.confirm(state.revision)
             self._has_messages.set()
+
+    def _drop_partial_prompt_logprobs(self) -> None:
+        """All the logprobs of one prompt come from one version of the weights."""
+        for sequence, _ in self._open.values():
+            if not sequence.has_prompt_logprobs():
+                sequence.prompt_logprobs.clear()
 
     def _finish_locally(self, state: RequestState) -> None:
         """Ends the sequences that need nothing of a scheduler."""
@@ -206,6 +244,8 @@ class SchedulerClient:
 
     def _receive(self, message: ToIngress) -> None:
         find = self._open.get
+        if message.HasField("state"):
+            self._on_state(message.state)
         if message.HasField("serving"):
             (self._serving.set if message.serving else self._serving.clear)()
         for accepted in message.accepted:
@@ -215,8 +255,9 @@ class SchedulerClient:
                 state.updated.set()
         for part in message.prompt_logprobs:
             if found := find(part.id):
-                known = found[0].prompt_logprobs
-                known += map(_detached, part.logprobs[len(known) + 1 - part.first_position :])
+                start = part.first_position - 1
+                replaced = slice(start, start + len(part.logprobs))
+                found[0].prompt_logprobs[replaced] = map(_detached, part.logprobs)
         ids, due = message.ids, self._pacer.due
         for sequence_id, token in zip(ids, message.tokens, strict=True):
             if found := find(sequence_id):
@@ -245,10 +286,11 @@ class SchedulerClient:
         if (found := self._open.pop(finish.id, None)) is None:
             return
         sequence, state = found
-        if sequence.cancel is None and (error := _failure(finish)):
+        if sequence.cancel is None and (error := _failure(finish, sequence)):
             state.fail(error)
         if state.unfinished == 1:
             del self._states[state]
+            self._unresolved.pop(state, None)
             self._accepted_requests -= state.accepted
         state.end(sequence, finish)
 
@@ -266,7 +308,7 @@ class SchedulerClient:
                     disconnected_for is not None
                     and min(disconnected_for, state.age) >= state.recovery_timeout
                 ):
-                    self._abort(state)
+                    self._abort(state, self._unreachable())
                 # A keep-alive commits to status 200, so it waits until the scheduler accepts it.
                 elif state.accepted or disconnected_for is not None:
                     state.needs_keep_alive = True
@@ -278,8 +320,8 @@ class SchedulerClient:
             self._http_replies.clear()
             self._has_messages.set()
 
-    def _abort(self, state: RequestState) -> None:
-        state.fail(self._unreachable())
+    def _abort(self, state: RequestState, error: ApiError) -> None:
+        state.fail(error)
         for sequence in state.sequences:
             self._finish(Finish(id=sequence.request.id, reason=Finish.UNAVAILABLE))
 
@@ -294,7 +336,7 @@ def _detached(logprobs: TokenLogprobs) -> TokenLogprobs:
     return copy
 
 
-def _failure(finish: Finish) -> ApiError | None:
+def _failure(finish: Finish, sequence: SequenceState) -> ApiError | None:
     match finish.reason:
         case Finish.OVERLOADED:
             return overloaded(finish.message)
@@ -302,4 +344,7 @@ def _failure(finish: Finish) -> ApiError | None:
             return unavailable(finish.message or "The scheduler dropped the request.")
         case Finish.REJECTED:
             return ApiError(finish.message, code="rejected")
+        # Half of an embedding, or of a prompt's logprobs, is no answer.
+        case Finish.ABORTED if sequence.request.pooling or not sequence.has_prompt_logprobs():
+            return aborted()
     return None

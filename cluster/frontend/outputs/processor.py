@@ -19,7 +19,11 @@ from ..tokenizer.detokenizer import Detokenizer
 from ..tokenizer.vocabulary import Vocabulary
 from .stops import StopRules, StopStrings
 
-_FINISH_REASONS: dict[int, FinishReason] = {Finish.STOP: "stop", Finish.LENGTH: "length"}
+_FINISH_REASONS: dict[int, FinishReason] = {
+    Finish.STOP: "stop",
+    Finish.LENGTH: "length",
+    Finish.ABORTED: "abort",
+}
 
 
 class _TextRules:
@@ -150,8 +154,10 @@ class OutputProcessor:
                 tokens = []
             logprobs = self._logprobs(tokens)
         self._taken += len(tokens)
+        reason = self.finish_reason
+        spans = self.sequence.weight_versions.spans(self.length) if reason else ()
         return ChoiceOutput(
-            self._index, deltas, tokens, logprobs, prompt, self.finish_reason, self._stop_reason
+            self._index, deltas, tokens, logprobs, prompt, reason, self._stop_reason, spans
         )
 
     def _add_text(self, text: str, ending: FinishReason | None) -> None:

@@ -16,6 +16,7 @@ from podserve.cluster.frontend import request_log
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.errors import ApiError
 from podserve.cluster.frontend.request import BACKGROUND_PRIORITY
+from podserve.protos.engine_state_pb2 import EngineState
 from podserve.protos.handshake_pb2 import Hello
 from podserve.protos.scheduler_pb2 import Finish, PromptLogprobs
 from tests.support.scripted_scheduler import events_of, score, scripted_ingress, until
@@ -137,6 +138,30 @@ async def test_only_what_is_missing_is_asked_of_a_new_scheduler(ingress):
     assert {c["index"] for c in choices if c["finish_reason"] == "length"} == {0, 1}
     scored = next(choice for choice in choices if choice["index"] == 1)
     assert scored["logprobs"]["token_logprobs"] == [None, -1, -2, -3, -4]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_prompts_logprobs_are_all_of_one_version(ingress, restarts):
+    scheduler, before = ingress.scheduler, ingress.scheduler.state
+    asking = ingress.post(prompt=[5, 6, 7], max_tokens=0, echo=True, logprobs=0)
+    [request] = await scheduler.accept()
+    part = PromptLogprobs(id=request.id, first_position=1, logprobs=[score(-1)])
+    scheduler.state = EngineState(revision=before.revision + 2, weights={"id": before.revision})
+    scheduler.send(
+        prompt_logprobs=[part],
+        state=EngineState(revision=before.revision + 1, weights=before.weights),
+    )
+    await until(lambda: scheduler.confirmed_revision == before.revision + 1)
+    if restarts:
+        await replace_scheduler(ingress)
+        [request] = await scheduler.accept()
+        assert request.prompt_logprobs_start == 1
+    new = [score(-2), score(float("-inf"))]
+    part = PromptLogprobs(id=request.id, first_position=1, logprobs=new)
+    scheduler.send(state=scheduler.state, prompt_logprobs=[part])
+    scheduler.finish(request)
+    [choice] = (await (await asking).json())["choices"]
+    assert choice["logprobs"]["token_logprobs"] == [None, -2, -9999]
 
 
 async def test_a_grammar_goes_once_to_each_scheduler(ingress):
