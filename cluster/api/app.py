@@ -12,15 +12,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
+from ..admin.changes import EngineControl
 from ..config.engine import EngineConfig
 from ..frontend import request_log
 from ..frontend.errors import ApiError, unavailable
 from ..frontend.frontend import Frontend
+from .admin.protocol import ADMIN_ROUTES
+from .admin.routes import add_admin_routes
 from .docs_page import docs_page
 from .http.access import AccessMiddleware, record_of
 from .http.bodies import BodyReader
 from .http.reply_counts import ReplyCountMiddleware
-from .http.responses import error_response, json_response
+from .http.responses import error_response, json_response, route_of
 from .live_page.routes import add_live_page
 from .openai.routes import add_openai_routes
 from .openapi import describe_api
@@ -33,7 +36,9 @@ if TYPE_CHECKING:
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
+def build_app(
+    frontend: Frontend, control: EngineControl | None = None, *, sends_id: bool = True
+) -> FastAPI:
     """The application opens the frontend's client when it starts, and closes both when it stops.
 
     Turn `sends_id` off behind a proxy that puts x-request-id on requests and replies itself.
@@ -65,6 +70,8 @@ def build_app(frontend: Frontend, *, sends_id: bool = True) -> FastAPI:
     app.add_route("/docs", docs_page, include_in_schema=False)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
+    if control is not None and settings.enable_admin_api:
+        add_admin_routes(app, frontend.engine_config, control, bodies)
     app.state.sends_id = sends_id
     app.add_middleware(AccessMiddleware, settings=settings, sends_id=sends_id)
     # Outside the check of keys, since a browser's preflight request carries no key.
@@ -123,6 +130,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return error_response(ApiError("The client left before its reply began."), scope)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {scope['path']:.200}"
+        if error.status_code == 404 and route_of(scope) in ADMIN_ROUTES:
+            message += ". This route needs --enable-admin-api."
         response = error_response(ApiError(message, status=error.status_code), scope)
         response.headers.update(error.headers or {})
         return response

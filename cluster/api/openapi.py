@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from .admin.protocol import ADMIN_BODIES
 from .anthropic.protocol import CountTokensRequest
 from .errors import is_anthropic
 from .openai import protocol
@@ -17,6 +18,7 @@ _BODIES: dict[str, tuple[type[Body], ...]] = {
     COUNT_TOKENS_ROUTE: (CountTokensRequest,),
     "/tokenize": (protocol.TokenizeTextRequest, protocol.TokenizeChatRequest),
     "/detokenize": (protocol.DetokenizeRequest,),
+    **{path: (schema,) for path, schema in ADMIN_BODIES.items()},
 }
 _TEXT_OR_NULL = {"type": ["string", "null"]}
 _ERROR = {
@@ -53,13 +55,14 @@ def describe_api(app: FastAPI, needs_key: bool) -> dict[str, Any]:
     document = get_openapi(
         title=app.title, version=app.version, description=app.description, routes=app.routes
     )
+    served = {route: bodies for route, bodies in _BODIES.items() if route in document["paths"]}
     references, definitions = models_json_schema(
-        [(body, "validation") for bodies in _BODIES.values() for body in bodies],
+        [(body, "validation") for bodies in served.values() for body in bodies],
         ref_template="#/components/schemas/{model}",
     )
     errors = {"Error": _ERROR, "AnthropicError": _ANTHROPIC_ERROR}
     document["components"] = {"schemas": definitions["$defs"] | errors}
-    for route, bodies in _BODIES.items():
+    for route, bodies in served.items():
         options = [references[body, "validation"] for body in bodies]
         schema = options[0] if len(options) == 1 else {"anyOf": options}
         operation = document["paths"][route]["post"]

@@ -1,8 +1,11 @@
 """What every request passes first: it is given an id, and its key or its origin is checked."""
 
+import base64
+import contextlib
 import hashlib
 import hmac
 import uuid
+from collections.abc import Iterator
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -11,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...config.settings import Settings
 from ...frontend.errors import ApiError
 from ...frontend.request_log import RequestRecord
+from ..admin.protocol import ADMIN_ROUTES
 from ..live_page.routes import PAGE_FILES
 from .origins import OriginCheck
 from .request_ids import is_usable_id
@@ -32,6 +36,7 @@ class AccessMiddleware:
         self._app = app
         self._sends_id = sends_id
         self._keys = [key.encode() for key in settings.api_keys]
+        self._admin_keys = [key.encode() for key in settings.admin_keys]
         self._origins = OriginCheck(settings.allowed_origins, not settings.allow_unauthenticated)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,27 +56,51 @@ class AccessMiddleware:
 
         reply = send_with_id if self._sends_id else send
         try:
+            if self._admin_keys and route in ADMIN_ROUTES:
+                self._check_admin(headers)
             if not self._keys:
                 self._origins.check(headers.get("host"), headers.get("origin"))
             elif route not in _OPEN_ROUTES:
-                index = self._key_index(headers)
+                keys = self._keys + self._admin_keys
+                if (index := _key_index(headers, keys)) is None:
+                    raise _needs_key("This server needs its API key")
                 record.key_number = index + 1
-                record.key_digest = hashlib.sha256(self._keys[index]).digest()
+                record.key_digest = hashlib.sha256(keys[index]).digest()
         except ApiError as error:
             record.log_rejected(error)
             return await error_response(error, scope)(scope, receive, reply)
         await self._app(scope, receive, reply)
 
-    def _key_index(self, headers: Headers) -> int:
-        """Anthropic's clients may fill both headers, and one of them with a placeholder."""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            for index, key in enumerate(self._keys):
-                if given and hmac.compare_digest(given.strip(" ").encode("latin-1"), key):
-                    return index
-        raise ApiError(
-            "This server needs its API key, in the header 'Authorization: Bearer KEY' or "
-            "'X-Api-Key: KEY'.",
-            status=401,
-            code="invalid_api_key",
-        )
+    def _check_admin(self, headers: Headers) -> None:
+        if _key_index(headers, self._admin_keys) is not None:
+            return
+        if _key_index(headers, self._keys) is None:
+            raise _needs_key("This route needs the admin key")
+        message = "This route needs the admin key, and that is an ordinary API key."
+        raise ApiError(message, status=403, code="forbidden")
+
+
+def _key_index(headers: Headers, keys: list[bytes]) -> int | None:
+    for given in _given_keys(headers):
+        for index, key in enumerate(keys):
+            if given and hmac.compare_digest(given, key):
+                return index
+    return None
+
+
+def _given_keys(headers: Headers) -> Iterator[bytes]:
+    """Anthropic's clients may fill two headers, and one of them with a placeholder."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield token.strip(" ").encode("latin-1")
+    # A client with no setting for a key, such as TRL's, takes one as the password in its URL. A
+    # browser would send a password that it remembers along with any other site's request.
+    elif scheme.lower() == "basic" and "origin" not in headers:
+        with contextlib.suppress(ValueError):
+            yield base64.b64decode(token).partition(b":")[2]
+    yield headers.get("x-api-key", "").strip(" ").encode("latin-1")
+
+
+def _needs_key(cause: str) -> ApiError:
+    message = f"{cause}, in the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
+    return ApiError(message, status=401, code="invalid_api_key")

@@ -9,6 +9,7 @@ from typing import Self
 from ray.util.placement_group import PlacementGroup
 
 from ....protos.handshake_pb2 import Hello
+from ....worker.files.serialization import deserialize_files
 from ...config.engine import EngineConfig
 from ...config.http_settings import HTTP_ONLY
 
@@ -53,17 +54,26 @@ class DeploymentContext:
     def hello(self) -> Hello:
         return self.engine_config.hello(self.secret)
 
+    def kv_key(self, name: str) -> str:
+        """For the GCS's store. An earlier deployment of the same name had other keys."""
+        return f"{self.name}/{self.secret[:8]}/{name}"
+
 
 def deployment_name(application: str, engine_config: EngineConfig) -> str:
     """Another model, revision or flag gives another name, and so other workers."""
     settings = engine_config.settings.model_dump(mode="json", exclude=_HTTP_SETTINGS)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     digest.update(engine_config.hello("").SerializeToString(deterministic=True))
+    digest.update(b"".join(adapter.digest for adapter in engine_config.loras))
     return f"{application}@{digest.hexdigest()[:16]}"
 
 
 def _hub_environment(engine_config: EngineConfig) -> dict[str, str]:
-    if "hub" not in (engine_config.files.kind, engine_config.tokenizer_files.kind):
+    sources = [engine_config.files, engine_config.tokenizer_files]
+    sources += [deserialize_files(adapter.files) for adapter in engine_config.loras]
+    allowed = engine_config.settings.allowed_weights_path
+    may_use_hub = any(path.startswith("hf://") for path in allowed)
+    if not may_use_hub and all(files.kind != "hub" for files in sources):
         return {}
     from huggingface_hub import get_token
 

@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
+from ....protos.engine_state_pb2 import EngineState
 from ....protos.errors import StartError
 from ..environment import NAMESPACE
 from ..ray_compat.core import KVStore
@@ -68,6 +69,16 @@ def serving_context() -> DeploymentContext:
             return ray.get(supervisor.context.remote(), timeout=120)
     raise StartError(
         "No podserve serves on this Ray cluster. Start one with `podserve serve --detach`."
+    )
+
+
+def engine_state(deployment: str) -> EngineState:
+    """Raises StartError."""
+    if (supervisor := find_supervisor(deployment)) is not None:
+        with suppress(RayError):
+            return ray.get(supervisor.engine_state.remote(), timeout=120)
+    raise StartError(
+        "The podserve on this Ray cluster does not answer. `podserve status` says why."
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import ray
 
+from ....protos.engine_state_pb2 import EngineState, LoraAdapter
 from ...scheduler_service.replica_info import Failure, ReplicaInfo, SupervisorInfo
 from .context import DeploymentContext
 from .logs import publish_logs
@@ -25,8 +26,9 @@ class SchedulerActor:
         self._start_task = self._start_task or asyncio.create_task(self._start())
         return await asyncio.shield(self._start_task)
 
-    async def update_replicas(
+    async def update(
         self,
+        state: EngineState,
         replicas: Sequence[ReplicaInfo],
         lost_with_node: Sequence[tuple[int, int]],
         supervisor: SupervisorInfo,
@@ -35,8 +37,17 @@ class SchedulerActor:
         for replica, epoch in lost_with_node:
             self._service.report_lost_node(replica, epoch)
         self._service.set_supervisor(supervisor)
+        self._service.set_state(state)
         self._service.set_replicas(replicas)
         self._has_replicas = True
+
+    async def wait_until_applied(self, revision: int) -> str | None:
+        await self.address()
+        return await self._service.wait_until_applied(revision)
+
+    async def prefetch_lora(self, adapter: LoraAdapter) -> str | None:
+        await self.address()
+        return await self._service.prefetch_lora(adapter)
 
     async def poll_failures(self) -> list[Failure]:
         """A long poll. After a restart it returns at once, to be sent the replicas again."""

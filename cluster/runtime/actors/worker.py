@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from ....protos.engine_state_pb2 import Weights
 from ....protos.errors import MultiHostStartError, StartError, TransientStartError
 from ....protos.urls import join_address
 from ...config.parallel import ParallelConfig
@@ -18,6 +19,7 @@ from ..network import free_port
 from ..ray_compat.core import wait_for_free_chips
 from .context import DeploymentContext
 from .gc import lasting_objects
+from .launch_files import with_launch_files
 from .logs import publish_logs
 
 logger = logging.getLogger(__name__)
@@ -48,10 +50,11 @@ class LoadStatus:
 class WorkerActor:
     """Loads in the background, so that a supervisor that restarts meanwhile can pick it up."""
 
-    def __init__(self, context: DeploymentContext, epoch: int, rank: int) -> None:
+    def __init__(self, context: DeploymentContext, epoch: int, rank: int, weights: Weights) -> None:
         publish_logs()
         os.environ.update(context.hub_environment)
         self._context, self._epoch, self._rank = context, epoch, rank
+        self._weights = weights
         self._status = LoadStatus()
         self._loading: asyncio.Task[None] | None = None
         self._server: Any = None
@@ -82,7 +85,8 @@ class WorkerActor:
 
     def _load(self, coordinator: str | None) -> None:
         try:
-            config = self._context.engine_config.worker_config(self._rank)
+            engine_config = with_launch_files(self._context, self._context.engine_config)
+            config = engine_config.worker_config(self._rank, self._weights)
             if config.device == "tpu":
                 wait_for_free_chips()
             with lasting_objects():

@@ -15,6 +15,7 @@ from ....protos.errors import StartError
 from ...config.engine import EngineConfig
 from ..actors.context import DeploymentContext
 from ..actors.gc import lasting_objects
+from ..actors.launch_files import save_launch_files, with_launch_files
 from ..actors.logs import publish_logs
 from ..actors.registry import find_supervisor, locate_scheduler, set_current_deployment
 from ..authentication import require_key
@@ -22,6 +23,7 @@ from ..gcs_watch import CLOSE_AT, DRAIN_AT, POLL_SECONDS, GcsWatch
 from ..retries import retry_transient
 from ..serve_control import with_proxy_address
 from ..supervisor.actor import start_supervisor
+from ..supervisor.engine_control import RemoteEngineControl
 from ..supervisor.lifetime import HEARTBEAT_SECONDS
 from .slow_clients import drop_stalled_clients
 
@@ -56,7 +58,7 @@ class Ingress:
         self._heartbeat_task = asyncio.create_task(self._send_heartbeats())
         try:
             rank = getattr(serve.get_replica_context().rank, "rank", 0)
-            build = partial(_build_app, engine_config, context, rank)
+            build = partial(_build_app, engine_config, context, self._supervisor, rank)
             built = await asyncio.to_thread(retry_transient, build, settings.startup_timeout)
             self._app, self._frontend = built
             self._client = self._frontend.client
@@ -146,7 +148,7 @@ def _get_supervisor(engine_config: EngineConfig, deployment_name: str | None) ->
 
 @lasting_objects()
 def _build_app(
-    engine_config: EngineConfig, context: DeploymentContext, rank: int
+    engine_config: EngineConfig, context: DeploymentContext, supervisor: Any, rank: int
 ) -> "tuple[Any, Frontend]":
     # The launcher imports this module too, and has no use for a tokenizer.
     from ...api.app import build_app
@@ -156,5 +158,7 @@ def _build_app(
     client = SchedulerClient(
         engine_config.hello(context.secret), partial(locate_scheduler, context.name)
     )
-    frontend = Frontend(engine_config, client, rank)
-    return build_app(frontend, sends_id=False), frontend
+    if engine_config.settings.enable_admin_api:
+        save_launch_files(context)
+    frontend = Frontend(with_launch_files(context, engine_config), client, rank)
+    return build_app(frontend, RemoteEngineControl(supervisor), sends_id=False), frontend

@@ -7,11 +7,12 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from ....protos.engine_state_pb2 import EngineState
 from ....protos.errors import StartError
 from ...config.engine import EngineConfig
 from ...config.settings import Settings
@@ -28,9 +29,17 @@ if TYPE_CHECKING:
 class Engine:
     _context: "DeploymentContext"
 
-    @property
+    @cached_property
     def engine_config(self) -> EngineConfig:
-        return self._context.engine_config
+        from ..actors.launch_files import with_launch_files
+
+        return with_launch_files(self._context, self._context.engine_config)
+
+    def state(self) -> EngineState:
+        """Its present weights and adapters. Raises StartError."""
+        from ..actors.registry import engine_state
+
+        return engine_state(self._context.name)
 
     def new_client(self) -> "SchedulerClient":
         """A new client of the scheduler, not yet started. The caller closes it."""

@@ -18,6 +18,9 @@ class KVStore:
     def get(self, key: str) -> bytes | None:
         return internal_kv._internal_kv_get(key, namespace=self._namespace)
 
+    def has(self, key: str) -> bool:
+        return internal_kv._internal_kv_exists(key, namespace=self._namespace)
+
     def put(self, key: str, value: bytes) -> None:
         internal_kv._internal_kv_put(key, value, overwrite=True, namespace=self._namespace)
 

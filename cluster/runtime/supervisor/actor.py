@@ -1,7 +1,7 @@
-"""The actor that owns a deployment: its nodes, workers, epochs and secret.
+"""The actor that owns a deployment: its nodes, workers, epochs, engine state and secret.
 
-No request passes through it, so streams go on while Ray restarts it. It runs three loops: one
-reconciles the replicas, one keeps the scheduler up to date, and one ends the deployment.
+No request passes through it, so streams go on while Ray restarts it. Its four loops reconcile
+the replicas, keep the scheduler up to date, decide updates of the weights, and end the deployment.
 """
 
 import asyncio
@@ -15,6 +15,8 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
+from ....protos.engine_state_pb2 import EngineState
+from ...admin.changes import Change, Outcome
 from ...scheduler_service.replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
 from ..actors.context import DeploymentContext
 from ..actors.logs import publish_logs
@@ -22,6 +24,7 @@ from ..actors.registry import detached, remove_deployment, scheduler_name, super
 from ..actors.scheduler import SchedulerActor
 from ..actors.worker import LoadProgress
 from ..placement.nodes import control_placement, read_nodes
+from .engine_control import recover_state_manager
 from .lifetime import DeploymentLifetime
 from .replica import WAITING
 from .replica_manager import ReplicaManager
@@ -62,7 +65,8 @@ class Supervisor:
         self._context = context
         self._info = SupervisorInfo(os.getpid(), ray.get_runtime_context().get_node_id())
         self._needs_reconcile, self._snapshot_changed = asyncio.Event(), asyncio.Event()
-        self._manager = ReplicaManager(context, self._needs_reconcile.set)
+        self._engine = recover_state_manager(context, self._snapshot_changed.set)
+        self._manager = ReplicaManager(context, self._engine, self._needs_reconcile.set)
         self._lifetime = DeploymentLifetime(context)
         self._manager.recover()
         # What the scheduler is told. It is taken only after the manager has saved its state.
@@ -70,7 +74,7 @@ class Supervisor:
         self._has_served = self._manager.has_served
         self._has_ingress = False
         self._ingress_error: str | None = None
-        steps = (self._reconcile, self._run_scheduler)
+        steps = (self._reconcile, self._run_scheduler, self._engine.finish_update)
         self._loops = [asyncio.create_task(_repeat(step)) for step in steps]
         self._shutdown_task = asyncio.create_task(self._shut_down_when_unused())
 
@@ -85,6 +89,12 @@ class Supervisor:
             has_served=self._has_served,
             has_ingress=self._has_ingress,
         )
+
+    async def engine_state(self) -> EngineState:
+        return self._engine.state
+
+    async def apply(self, call_id: str, change: Change) -> Outcome:
+        return await self._engine.apply(call_id, change)
 
     async def heartbeat(self, serving: bool) -> bool:
         """From an ingress. False tells it to stop, since a newer version needs the nodes."""
@@ -133,7 +143,7 @@ class Supervisor:
         """Sends the snapshot, then waits for the next one or for failures."""
         self._snapshot_changed.clear()
         replicas, lost_with_node = self._snapshot
-        await scheduler.update_replicas.remote(replicas, lost_with_node, self._info)
+        await scheduler.update.remote(self._engine.state, replicas, lost_with_node, self._info)
         self._has_served |= any(info.state == READY for info in replicas)
         failures = asyncio.ensure_future(scheduler.poll_failures.remote())
         changed = asyncio.create_task(self._snapshot_changed.wait())

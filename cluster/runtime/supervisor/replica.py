@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from ....protos.engine_state_pb2 import Weights
 from ...scheduler_service.replica_info import READY, ReplicaInfo
 from ..actors.context import DeploymentContext
 from ..actors.worker import LoadProgress
@@ -30,6 +31,8 @@ class ManagedReplica:
         self.info = info
         self.reservation = reservation
         self.progress = LoadProgress()
+        # Those that the present workers were started on. None if they were adopted.
+        self.start_weights: Weights | None = None
         # Why the present epoch must end. The manager's next round ends it.
         self.error: WorkerGroupError | None = None
         self._context = context
@@ -58,8 +61,8 @@ class ManagedReplica:
     def mark_draining(self) -> None:
         self._update(draining=True, detail="its node is being drained")
 
-    def start(self, epoch: int, reservation: Reservation) -> None:
-        self.reservation = reservation
+    def start(self, epoch: int, reservation: Reservation, weights: Weights) -> None:
+        self.reservation, self.start_weights = reservation, weights
         self._set_progress(LoadProgress())
         self._update(nodes=reservation.nodes, slice_name=reservation.slice_name)
         self._update(epoch=epoch, state=STARTING, detail="")
@@ -109,10 +112,10 @@ class ManagedReplica:
         """Starts workers in `reservation`, or without one adopts those that are running."""
         workers = WorkerGroup(self._context, self.info.epoch)
         try:
-            if reservation is None:
+            if reservation is None or self.start_weights is None:
                 workers.adopt()
             else:
-                await workers.start(reservation)
+                await workers.start(reservation, self.start_weights)
             if self.info.state != READY:
                 await self._warm_up(workers)
             if (downtime := self._restarts.on_ready()) is not None:

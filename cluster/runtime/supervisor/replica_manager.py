@@ -16,6 +16,7 @@ from ..placement.groups import AutoscalerDemand, Reservation
 from ..placement.node_info import NodeInfo
 from ..placement.policy import choose_nodes, describe_shortage
 from .replica import STARTING, WAITING, ManagedReplica
+from .state_manager import EngineStateManager
 from .worker_group import WorkerGroupError
 
 logger = logging.getLogger(__name__)
@@ -46,8 +47,10 @@ class _EndedEpoch:
 
 
 class ReplicaManager:
-    def __init__(self, context: DeploymentContext, on_change: Callable[[], None]) -> None:
-        self._context, self._on_change = context, on_change
+    def __init__(
+        self, context: DeploymentContext, engine: EngineStateManager, on_change: Callable[[], None]
+    ) -> None:
+        self._context, self._engine, self._on_change = context, engine, on_change
         self._parallel_config = context.engine_config.parallel_config
         replicas = context.engine_config.settings.replicas
         self._is_auto = replicas == "auto"
@@ -142,6 +145,9 @@ class ReplicaManager:
         if replica.info.draining:
             self._remove(replica)
             return
+        had_wanted_weights = replica.start_weights == self._engine.wanted_weights
+        if not error.lost_nodes and (had_wanted_weights or replica.info.state == READY):
+            self._engine.on_replica_failure(replica.info.id, str(error), error.refused)
         delay = replica.end_epoch(error)
         if not self.has_served:
             self.error = self.error or replica.reason_to_give_up(error)
@@ -214,7 +220,7 @@ class ReplicaManager:
     def _start(self, replica: ManagedReplica, reservation: Reservation) -> None:
         # The workers are made after this round has saved the state, so no epoch is used twice.
         self._state.last_epoch += 1
-        replica.start(self._state.last_epoch, reservation)
+        replica.start(self._state.last_epoch, reservation, self._engine.wanted_weights)
 
     def _add(self) -> ManagedReplica:
         key = next(key for key in itertools.count() if key not in self._replicas)

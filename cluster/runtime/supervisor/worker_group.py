@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ....protos.engine_state_pb2 import Weights
 from ...scheduler_service.replica_info import WorkerInfo
 from ..actors.context import DeploymentContext
 from ..actors.registry import detached, find_actor, kill_actor
@@ -47,7 +48,7 @@ class WorkerGroup:
         self.names = [f"{context.name}/epoch-{epoch}/worker-{rank}" for rank in ranks]
         self._workers: list[Any] = []
 
-    async def start(self, reservation: Reservation) -> None:
+    async def start(self, reservation: Reservation, weights: Weights) -> None:
         try:
             async with asyncio.timeout(_RESERVE_SECONDS):
                 await reservation.group.ready()
@@ -63,7 +64,7 @@ class WorkerGroup:
                 resources=resources,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group, rank),
             )
-            .remote(self._context, self._epoch, rank)
+            .remote(self._context, self._epoch, rank, weights)
             for rank, name in enumerate(self.names)
         ]
 

@@ -21,6 +21,7 @@ WARM = None
 class Deployment:
     def __init__(self):
         self.now = 1.0
+        self.engine = mock.Mock()
         # For each epoch, what happens to its workers next: WARM, or a WorkerGroupError.
         self.events: dict[int, asyncio.Queue] = {}
 
@@ -30,7 +31,7 @@ class Deployment:
             settings=settings, parallel_config=make_parallel_config(settings)
         )
         self.manager = replica_manager.ReplicaManager(
-            SimpleNamespace(name="d", secret="s", engine_config=engine_config), list
+            SimpleNamespace(name="d", secret="s", engine_config=engine_config), self.engine, list
         )
         await self.reconcile()
 
@@ -53,7 +54,7 @@ async def deployment(monkeypatch):
     deployment = Deployment()
 
     class ScriptedWorkerGroup(WorkerGroup):
-        async def start(self, reservation):
+        async def start(self, reservation, weights):
             deployment.events[self._epoch] = asyncio.Queue()
 
         async def warm_up(self, on_progress):

@@ -1,0 +1,1 @@
+"""What the admin API may change in a running deployment, and the checks that come first."""
