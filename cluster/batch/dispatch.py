@@ -10,6 +10,7 @@ from typing import Any
 
 from ..api.errors import error_body
 from ..api.serving import Serving
+from ..frontend.client.engine_view import EngineView
 from ..frontend.errors import ApiError
 from ..frontend.frontend import Frontend
 from ..frontend.request import BACKGROUND_PRIORITY
@@ -30,8 +31,14 @@ Answer = tuple[int, dict[str, Any]]
 
 class Dispatcher:
     def __init__(
-        self, serving: Serving, slots_per_replica: int, queue: int, background: bool
+        self,
+        serving: Serving,
+        engine: EngineView,
+        slots_per_replica: int,
+        queue: int,
+        background: bool,
     ) -> None:
+        self.engine = engine
         self._serving = serving
         self._slots_per_replica = slots_per_replica
         self._queue = queue
@@ -79,7 +86,7 @@ class Dispatcher:
         group.create_task(work()).add_done_callback(release)
 
     async def answer(self, url: str, body: dict[str, Any], request_id: str) -> Answer:
-        """The status and body that HTTP gives. A full queue or a lost host is waited out."""
+        """The status and body that HTTP gives. Overload, outages and pauses are waited out."""
         pause = _FIRST_RETRY_SECONDS
         try:
             while not self.abandoned:
@@ -106,7 +113,7 @@ async def open_dispatcher(engine: Engine, background: bool) -> AsyncIterator[Dis
     engine_config = engine.engine_config
     frontend = Frontend(engine_config, engine.new_client())
     slots, queue = engine_config.shapes.max_num_seqs, engine_config.settings.max_queued_requests
-    dispatcher = Dispatcher(Serving(frontend), slots, queue, background)
+    dispatcher = Dispatcher(Serving(frontend), frontend.client.engine, slots, queue, background)
     following = asyncio.create_task(_follow_engine(engine, frontend, dispatcher))
     try:
         yield dispatcher

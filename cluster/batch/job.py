@@ -12,6 +12,7 @@ from .inputs.requests import BadEntry, BatchRequest
 from .outputs.fingerprint import Fingerprint
 from .outputs.output_file import OutputFile
 from .outputs.rows import Row, RowId, answered_row, encode_row, invalid_entry_row
+from .pinned_state import PinnedState
 from .progress import BatchProgress
 from .retries import StoreRetries
 
@@ -30,8 +31,10 @@ class BatchLoop:
         output: OutputFile,
         dispatcher: Dispatcher,
         retries: StoreRetries,
+        pinned: PinnedState,
         embeds: bool = False,
     ) -> None:
+        self._pinned = pinned
         self._embeds = embeds
         self._source = source
         self._fingerprint = fingerprint
@@ -109,6 +112,7 @@ class BatchLoop:
             request = request.as_embedding()
         row_id = RowId(self._source.key(position), "", position)
         status, body = await self._dispatcher.answer(request.url, request.body, row_id.request_id)
+        self._pinned.check(str(request.body.get("model")), status)
         row_id = row_id._replace(fingerprint=self._fingerprint.for_answer(request, status, body))
         place = self._source.place(position)
         self._open -= 1

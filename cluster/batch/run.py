@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from ...protos.engine_state_pb2 import EngineState
 from ..config.engine import EngineConfig
 from ..config.http_settings import HTTP_ONLY
 from ..config.settings import Settings, flag_name
@@ -22,6 +23,7 @@ from .outputs.fingerprint import Fingerprint
 from .outputs.output_file import OutputFile, open_output
 from .outputs.resume import ResumeScan
 from .outputs.row_counts import RowCounts
+from .pinned_state import PinnedState
 from .progress import BatchProgress, failure, print_status, summarize
 from .retries import StoreRetries
 from .stores import BatchError, Location
@@ -38,6 +40,7 @@ class BatchRun:
     _counts: RowCounts
     _output: OutputFile
     _fingerprint: Fingerprint
+    _state: EngineState
 
     def __init__(
         self, input_names: Sequence[str], output_name: str, options: BatchOptions, overwrite: bool
@@ -69,7 +72,7 @@ class BatchRun:
             if attach:
                 with attach_engine(settings.ray_address) as engine:
                     _check_attached(settings, engine.engine_config)
-                    self._resume(engine.engine_config)
+                    self._resume(engine.engine_config, engine.state())
                     asyncio.run(self._answer_all(engine, background=True))
             else:
                 _note_unused(settings)
@@ -88,14 +91,15 @@ class BatchRun:
     def _error_rate_failure(self) -> str | None:
         return error_rate_failure(self._counts, self._source.options.max_error_rate)
 
-    def _resume(self, engine_config: EngineConfig) -> None:
+    def _resume(self, engine_config: EngineConfig, state: EngineState | None = None) -> None:
         source = self._source
         if _task(engine_config) == "classify" and source.has_bare_prompts:
             raise BatchError(
                 "This model is a reranker, and scores each prompt for a query. Give that with "
                 """--request-defaults '{"query": "..."}'."""
             )
-        self._fingerprint = Fingerprint.of(engine_config)
+        self._state = state or engine_config.initial_state()
+        self._fingerprint = Fingerprint.of(engine_config, self._state)
         new_scan = partial(ResumeScan, source, self._fingerprint)
         self._output = open_output(self._target, new_scan, self._retries, self._overwrite)
         self._closing.callback(self._output.close)
@@ -110,8 +114,15 @@ class BatchRun:
     async def _answer_all(self, engine: Engine, background: bool) -> None:
         async with open_dispatcher(engine, background) as dispatcher:
             embeds = _task(engine.engine_config) == "embed"
+            pinned = PinnedState(self._state, dispatcher.engine)
             job = BatchLoop(
-                self._source, self._fingerprint, self._output, dispatcher, self._retries, embeds
+                self._source,
+                self._fingerprint,
+                self._output,
+                dispatcher,
+                self._retries,
+                pinned,
+                embeds,
             )
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, job.stop)

@@ -16,7 +16,7 @@ from podserve.cluster.batch.options import BatchOptions
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
-from tests.support.standin_worker import ConstantModel, StandInWorker
+from tests.support.admin import versioned_worker
 
 
 def request(custom_id, url="/v1/completions", **body) -> dict:
@@ -59,11 +59,15 @@ def read_rows(location) -> list[dict]:
 async def stand_in_engine(engine_config):
     hello, scheduler = engine_config.hello("secret"), SchedulerService(engine_config, "secret")
     address = await scheduler.start("127.0.0.1")
-    async with StandInWorker(hello, model=ConstantModel(70)) as worker:
+    async with versioned_worker(hello) as worker:
+        scheduler.set_state(engine_config.initial_state())
         scheduler.set_replicas([ReplicaInfo(0, 1, READY, (WorkerInfo(worker.address, 0, "", 0),))])
         client = SchedulerClient(hello, lambda: asyncio.sleep(0, address))
         yield SimpleNamespace(
-            engine_config=engine_config, new_client=lambda: client, is_gone=lambda: False
+            engine_config=engine_config,
+            new_client=lambda: client,
+            is_gone=lambda: False,
+            scheduler=scheduler,
         )
         await scheduler.stop()
 

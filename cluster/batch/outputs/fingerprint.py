@@ -9,12 +9,14 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
+from ....protos.engine_state_pb2 import EngineState, LoraAdapter
 from ....worker.files.model_files import VOCABULARY_FILES, ModelFiles
+from ....worker.files.serialization import deserialize_files
 from ....worker.models.pooling.spec import PoolingSpec
 from ...config.engine import EngineConfig
 from ..inputs.requests import RESPONSES_URL, BatchRequest
@@ -22,10 +24,12 @@ from .answers import ended_with_length, token_counts
 from .model_digest import model_digest_v1, weights_digest
 
 _NAMES = {
-    "W": "the model (its weights, config.json or --revision)",
+    "W": "the model (its weights or their version, config.json or --revision)",
+    "A": "the adapter of some rows",
     "T": "the tokenizer (--tokenizer)",
     "C": "the chat template (--chat-template, --default-chat-template-kwargs)",
-    "G": "the sampling defaults or end tokens (--generation-config, --override-generation-config)",
+    "G": "the sampling defaults or end tokens (--generation-config, --override-generation-config), "
+    "or --logprobs-mode",
     "D": "the dtype (--dtype, --kv-cache-dtype)",
     "Q": "the quantization (--quantization)",
     "S": "the seed (--seed)",
@@ -54,11 +58,20 @@ class Fingerprint:
     max_model_len: int
     # What rows of version 1 hold in place of a fingerprint. It is read only if there are some.
     model_v1: Callable[[], str]
+    # By name: the digest under the letter A, which only the rows of that adapter have.
+    adapters: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, engine_config: EngineConfig) -> Self:
-        """Replicas, parallel sizes, the TPU type and the scheduler's settings change no answer."""
-        settings, files, shapes = engine_config.settings, engine_config.files, engine_config.shapes
+    def of(cls, engine_config: EngineConfig, state: EngineState | None = None) -> Self:
+        """Replicas, parallel sizes, the TPU type and the scheduler's settings change no answer.
+
+        `state` has the weights and adapters, if they may have changed since the launch.
+        """
+        settings, shapes = engine_config.settings, engine_config.shapes
+        state = state or engine_config.initial_state()
+        files = deserialize_files(state.weights.files)
+        adapters = {adapter.name: _adapter(adapter) for adapter in state.loras}
+        mode = [] if settings.logprobs_mode == "raw_logprobs" else [settings.logprobs_mode]
         template = engine_config.chat_template or [
             *map(_templates, _template_sources(engine_config))
         ]
@@ -68,7 +81,11 @@ class Fingerprint:
             "W": [weights_digest(files), _without_provenance(engine_config.hf_config)],
             "T": _tokenizer(engine_config.tokenizer_files),
             "C": [template, variables] if variables else template,
-            "G": [_without_provenance(engine_config.generation_config), engine_config.eos_tokens],
+            "G": [
+                _without_provenance(engine_config.generation_config),
+                engine_config.eos_tokens,
+                *mode,
+            ],
             "D": [dtype, "fp8"] if settings.kv_cache_dtype == "fp8" else dtype,
             "Q": settings.quantization,
             "S": settings.seed,
@@ -83,6 +100,7 @@ class Fingerprint:
                 shapes.num_cached_tiles,
                 {"image": 0} if settings.language_model_only else settings.limit_mm_per_prompt,
                 settings.allowed_media_domains,
+                *sorted(adapters.values()),
             ],
         }
         digests = {
@@ -92,7 +110,7 @@ class Fingerprint:
             for letter, value in covered.items()
         }
         model_v1 = cache(partial(model_digest_v1, files, settings.quantization, settings.model))
-        return cls(digests, shapes.max_model_len, model_v1)
+        return cls(digests, shapes.max_model_len, model_v1, adapters)
 
     def for_answer(self, request: BatchRequest, status: int, body: dict[str, Any]) -> str:
         """An error gets every digest, since any setting may have caused it."""
@@ -103,8 +121,11 @@ class Fingerprint:
                 "M": self._may_be_cut_by_context(request, body),
                 "L": False,
             }
+        digests = self.digests
+        if adapter := self.adapters.get(str(request.body.get("model"))):
+            digests = digests | {"A": adapter}
         return "".join(
-            letter + digest for letter, digest in self.digests.items() if applies.get(letter, True)
+            letter + digest for letter, digest in digests.items() if applies.get(letter, True)
         )
 
     def differences(self, stored: str) -> list[str]:
@@ -112,7 +133,8 @@ class Fingerprint:
         return [
             _NAMES.get(letter, "a setting of a later release")
             for letter, digest in _DIGEST.findall(stored)
-            if digest != self.digests.get(letter)
+            if digest
+            not in (self.adapters.values() if letter == "A" else [self.digests.get(letter)])
         ]
 
     def _may_be_cut_by_context(self, request: BatchRequest, body: dict[str, Any]) -> bool:
@@ -120,6 +142,10 @@ class Fingerprint:
         asked = request.body
         truncates = request.url == RESPONSES_URL and asked.get("truncation") == "auto"
         return is_full or truncates or asked.get("truncate_prompt_tokens") == -1
+
+
+def _adapter(adapter: LoraAdapter) -> str:
+    return _sha256(adapter.digest + adapter.name.encode())[:12]
 
 
 def _tokenizer(files: ModelFiles) -> list[Any]:

@@ -69,6 +69,7 @@ def batch(request, tmp_path, monkeypatch):
             start_blocking_portal() as portal,
             portal.wrap_async_context_manager(stand_in_engine(engine_config)) as engine,
         ):
+            batch.engine = engine
             yield engine
 
     async def note_and_complete(frontend, url, body, *rest, **options):

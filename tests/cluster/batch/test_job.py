@@ -23,17 +23,20 @@ from podserve.cluster.batch.outputs import lease, output_file, parts
 from podserve.cluster.batch.outputs.fingerprint import Fingerprint
 from podserve.cluster.batch.outputs.model_digest import model_digest_v1
 from podserve.cluster.batch.outputs.resume import ResumeScan
+from podserve.cluster.batch.pinned_state import PinnedState
 from podserve.cluster.batch.progress import BatchProgress, summarize
 from podserve.cluster.batch.retries import StoreRetries
 from podserve.cluster.batch.stores import BatchError, Location
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.parsing import parse_settings
+from podserve.cluster.frontend.client.engine_view import EngineView
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.errors import ApiError, overloaded, unavailable
 from podserve.cluster.frontend.request import BACKGROUND_PRIORITY
 from podserve.cluster.images import fetching
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
+from podserve.protos.engine_state_pb2 import EngineState
 from podserve.worker.files.model_files import ModelFiles
 from tests.support.batches import Bucket, index_input, read_rows, request, write_lines
 from tests.support.models import tiny_model
@@ -88,8 +91,9 @@ class Batch:
         new_scan = partial(ResumeScan, surveyed, fingerprint)
         self.output = output_file.open_output(Location.parse(str(target)), new_scan, shared, False)
         self.counts = self.output.resume.counts
-        self.dispatcher = Dispatcher(frontend, SLOTS, 100, background)
-        self.job = BatchLoop(surveyed, fingerprint, self.output, self.dispatcher, shared)
+        self.dispatcher = Dispatcher(frontend, EngineView(), SLOTS, 100, background)
+        pinned = PinnedState(EngineState(), self.dispatcher.engine)
+        self.job = BatchLoop(surveyed, fingerprint, self.output, self.dispatcher, shared, pinned)
         self.shown = io.StringIO()
         self.console = Console(file=self.shown, force_terminal=terminal, width=120)
 
