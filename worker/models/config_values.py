@@ -1,5 +1,6 @@
 """The contents of a config.json, and the errors that refuse its values."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,15 @@ def unsupported(what: str, advice: str = "") -> StartError:
 
 def invalid(cause: str) -> StartError:
     return StartError(f"config.json is not valid: {cause}.")
+
+
+def check_finite(config: HfConfig) -> None:
+    """Python reads NaN and Infinity in JSON, and either would spoil every logit."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            check_finite(value)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise invalid(f"{key:.80} is {value}")
 
 
 def read_size(name: str, value: Any) -> int:

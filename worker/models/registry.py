@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 from ...protos.errors import StartError
-from .config_values import HfConfig, unsupported
+from .config_values import HfConfig, check_finite, unsupported
 from .families import (
     gemma3,
     gemma3_vision,
@@ -73,6 +73,7 @@ def read_spec(raw: HfConfig) -> ModelSpec:
     _check_fixed_keys(raw.get("text_config") or {}, _FIXED_KEYS)
     _check_fixed_keys(raw.get("vision_config") or {}, _FIXED_KEYS | {"is_causal": False})
     _check_architectures(raw)
+    check_finite(raw)
     fp8 = read_fp8_checkpoint(raw) or read_fp8_checkpoint(raw.get("text_config") or {})
     config, has_vision = _with_defaults(raw), model_type in _VISION_FAMILIES
     decoder = _read_decoder(config["text_config"] if has_vision else config)

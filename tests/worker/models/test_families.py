@@ -68,3 +68,9 @@ def test_a_window_is_in_the_layers_that_transformers_masks(config, windows):
 @pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
 def test_a_window_that_the_family_lacks_limits_the_context(key):
     assert read_spec({"model_type": "llama", key: 64}).decoder.max_context == 64
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_number_that_is_not_finite_is_refused(value):
+    with pytest.raises(StartError, match=f"final_logit_softcapping is {value}"):
+        read_spec({"model_type": "gemma4", "text_config": {"final_logit_softcapping": value}})
