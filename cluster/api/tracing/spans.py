@@ -77,7 +77,7 @@ class RequestTracer:
         request = state.sequences[0].request
         finishes = [sequence.finish for sequence in state.sequences if sequence.finish]
         attributes = {
-            "gen_ai.request.model": request.lora.name or self._model,
+            "gen_ai.request.model": state.lora_name or self._model,
             "gen_ai.latency.time_in_model_inference": max(
                 finish.prefill_seconds + finish.decode_seconds for finish in finishes
             ),
