@@ -15,9 +15,9 @@ def gathered_lora(
     These are products and sums, which XLA fuses with the read. A matrix product would first copy
     the adapters, or would need all of them for each token.
     """
-    indices = jnp.maximum(token_slots - 1, 0)
-    # The barriers keep each of the two sums an operation of its own, which XLA vectorizes.
-    shrunk = (take(lora_a, indices) * x[:, None].astype(jnp.float32)).sum(-1)
-    shrunk = lax.optimization_barrier(reduce(shrunk))
+    # The barriers keep each of the two sums an operation of its own, which XLA vectorizes. Without
+    # the first, it would compute x again for each rank.
+    wide, indices = lax.optimization_barrier((x.astype(jnp.float32), (token_slots - 1).clip(0)))
+    shrunk = lax.optimization_barrier(reduce((take(lora_a, indices) * wide[:, None]).sum(-1)))
     delta = lax.optimization_barrier((take(lora_b, indices) * shrunk[..., None]).sum(1))
     return jnp.where(token_slots[:, None] > 0, delta, 0).astype(x.dtype)
