@@ -28,6 +28,7 @@ def remedies(sizer: Sizer) -> list[Remedy]:
     settings, parallel = sizer.settings, sizer.parallel_config
     assert parallel.tpu is not None
     longest, seqs = sizer.longest_context(), sizer.shapes(2).max_num_seqs
+    loras = sizer.shapes(2).max_loras
     sizes = tensor_parallel_sizes(parallel.tpu, parallel.num_stages)
     generations = dict.fromkeys([parallel.tpu.chip, *(each.chip for each in SLICES)])
     others = [each for each in SLICES if each != parallel.tpu]
@@ -38,6 +39,7 @@ def remedies(sizer: Sizer) -> list[Remedy]:
         [{"num_gpu_blocks_override": None}] if settings.num_gpu_blocks_override else [],
         [{"block_size": None}] if settings.block_size else [],
         [{"max_num_seqs": seqs >> halvings} for halvings in (1, 2, 3) if seqs >> halvings],
+        [{"max_loras": loras >> halvings} for halvings in range(1, loras.bit_length())],
         [{"tensor_parallel_size": size} for size in sizes if size > parallel.tensor_parallel_size],
         *([_move_to(each, sizer) for each in others if each.chip == chip] for chip in generations),
     ]

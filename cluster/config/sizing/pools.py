@@ -42,6 +42,9 @@ class PoolSizer:
         """CPU devices and stages share a machine's memory."""
         return sum(each.pages[pool] for each in self.memories) * self.parallel_config.shards
 
+    def cpu_lora_bytes(self) -> int:
+        return sum(each.loras for each in self.memories) * self.parallel_config.shards
+
     def _half_of_room(self, pool: int) -> int:
         if self.parallel_config.device == "cpu":
             return min(_CPU_POOL_BYTES, self.budget) // 2 // self.cpu_page_bytes(pool)

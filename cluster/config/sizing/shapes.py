@@ -114,10 +114,12 @@ class Sizer:
         if self.parallel_config.device == "tpu":
             memory = max(pools.memories, key=lambda each: each.fixed)
             if memory.fixed + 2 * sum(memory.pages.values()) > self.budget():
+                loras = f", LoRA slots of {gib(memory.loras)}" if memory.loras else ""
+                others = memory.fixed - memory.weights - memory.loras
                 return (
                     f"The model does not fit {self.parallel_config}: "
-                    f"weights of {gib(memory.weights)} and "
-                    f"{gib(memory.fixed - memory.weights)} for programs and scratch leave no room "
+                    f"weights of {gib(memory.weights)}{loras} and "
+                    f"{gib(others)} for programs and scratch leave no room "
                     f"for KV in the {gib(self.budget())} that it may use of each device"
                 )
             if pool > (room := pools.pages_on_tpu(shapes)):
@@ -128,9 +130,14 @@ class Sizer:
                     f"{shapes.max_num_seqs} sequences of {context:,}, in pages of "
                     f"{shapes.page_size}, would overflow the TPU kernel's schedule"
                 )
+        elif (loras := pools.cpu_lora_bytes()) > machine_memory():
+            return (
+                f"The slots of --max-loras and --max-lora-rank take {gib(loras)}, and this machine "
+                f"has {gib(machine_memory())}"
+            )
         elif self.settings.num_gpu_blocks_override:
             shards = self.parallel_config.shards
-            weights = sum(each.weights for each in pools.memories) * shards
+            weights = sum(each.weights for each in pools.memories) * shards + loras
             page, total = pools.cpu_page_bytes(), machine_memory()
             if pool > (room := max(0, total - weights) // page):
                 return (

@@ -57,6 +57,16 @@ def failed_plan_of(name, tpu, **given):
     return report, {remedy.flags: remedy for remedy in report.remedies}
 
 
+def test_lora_slots_are_counted_and_fewer_are_advised():
+    lora = {"enable_lora": True, "max_model_len": 4096}
+    report, plain = plan_of("llama-8b", "v6e-1", max_loras=8, **lora), plan_of("llama-8b", "v6e-1")
+    # PEFT's count of trainable parameters at rank 16 on all projections.
+    assert report.lora_bytes == 8 * 41_943_040 * 2 and plain.lora_bytes == 0
+    assert report.kv_bytes < plain.kv_bytes - report.lora_bytes
+    report, remedies = failed_plan_of("llama-8b", "v6e-1", max_loras=256, **lora)
+    assert "--max-loras 128" in remedies and "LoRA slots of 20.0" in report.reason
+
+
 # The published counts of parameters. On 16 chips each of the 8 KV heads is held twice.
 @pytest.mark.parametrize(
     ("model", "tpu", "parameters_a_chip"),

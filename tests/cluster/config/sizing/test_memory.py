@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from podserve.cluster.config.sizing.shapes import Sizer
+from podserve.protos.errors import StartError
 from podserve.worker.runner.graphs import Graphs
-from tests.support.deployments import deployment
+from tests.support.deployments import deployment, production_model
+from tests.support.engine import engine_config_for
 
 
 def device_bytes(specs, shards):
@@ -53,3 +55,9 @@ def test_every_tensor_of_every_stage_is_counted(model, tpu, settings):
         # A few hundred bytes hold each slot's last sample.
         tables = device_bytes(state.values(), parallel_config.shards)
         assert tables - 4096 <= memory.tables <= 1.06 * tables
+
+
+def test_lora_slots_beyond_a_cpu_machine_s_memory_are_refused():
+    model = production_model("llama-8b")
+    with pytest.raises(StartError, match=r"--max-loras and --max-lora-rank take 10,?240"):
+        engine_config_for(model, enable_lora=True, max_loras=1024, max_lora_rank=1024)
