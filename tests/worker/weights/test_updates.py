@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from podserve.protos.engine_state_pb2 import Weights
-from podserve.protos.errors import StartError
+from podserve.protos.errors import StartError, TransientStartError
 from podserve.protos.worker_pb2 import Step
 from podserve.worker.files.hub import Snapshot
 from podserve.worker.files.model_files import ModelFiles
@@ -181,6 +181,18 @@ def test_a_tied_head_may_be_saved_as_a_copy(tmp_path):
 
     files = ModelFiles.locate(str(retrained(model, tmp_path, edit=add_head)))
     assert check_weights(files, engine_config_for(model).spec).find_pin("model.safetensors")
+
+
+def test_the_hub_s_latest_commit_is_taken_and_never_a_cached_one(empty_hub, tmp_path):
+    spec = engine_config_for(tiny_model()).spec
+    for seed in (1, 2):
+        folder = retrained(tiny_model(), tmp_path / "model", seed)
+        commit = empty_hub.push("team/ours", {x.name: x.read_bytes() for x in folder.iterdir()})
+        files = ModelFiles.locate("team/ours")
+        assert files.read_json("config.json") and check_weights(files, spec).revision == commit
+    empty_hub.is_down = True
+    with pytest.raises(TransientStartError, match="may not be its latest"):
+        check_weights(ModelFiles.locate("team/ours"), spec)
 
 
 def test_pinned_files_survive_their_bytes():
