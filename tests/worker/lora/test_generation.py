@@ -4,21 +4,25 @@ import copy
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModel
 
 from podserve.protos.worker_pb2 import Step
-from tests.support.adapters import adapted_logprobs, tiny_adapter
+from tests.support.adapters import adapted_logprobs, save_adapter, tiny_adapter
 from tests.support.engine import random_ids
 from tests.support.lora_engine import (
     LoraEngine,
     LoraJob,
     ScheduledEngines,
+    adapter_of,
     assert_as_peft,
 )
 from tests.support.models import reference, tiny_model
+from tests.support.vision_models import reference_model, tiny_gemma3, tiny_idefics3, tiny_llava
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following alpha_pattern")
 
@@ -109,8 +113,51 @@ def test_every_linear_module_of_other_families(family):
     model = tiny_model(family)
     linears = (n for n, m in reference(model).named_modules() if isinstance(m, torch.nn.Linear))
     names = [name for name in linears if ".layers." in name and "router" not in name]
-    folders = [tiny_adapter(model, seed, target_modules="|".join(names)) for seed in (1, 2)]
+    folders = [tiny_adapter(model, seed, target_modules=names) for seed in (1, 2)]
     assert_as_peft(model, LoraEngine(model).generate(*mixed_jobs(folders), poison=True))
+
+
+@pytest.mark.long
+def test_bfloat16_stays_close():
+    model = tiny_model()
+    jobs = LoraEngine(model, dtype="bfloat16").generate(*mixed_jobs(adapters(model), 2))
+    assert_as_peft(model, jobs, tolerance=0.15)
+
+
+@pytest.mark.long
+def test_a_pooling_model_takes_an_adapter_of_its_bare_decoder(tmp_path):
+    model, prompts = tiny_model(), [random_ids(7), random_ids(8)]
+    folder = save_adapter(AutoModel.from_pretrained(model), tmp_path)
+    engine = LoraEngine(model, runner="pooling", convert="embed")
+    adapter = adapter_of(engine.config, folder)
+    engine.load(adapter)
+    step = Step(chunk_slots=[0, 1], chunk_lengths=[7, 8], token_bucket=16)
+    step.lora_activations.add(digest=adapter.digest, lora_slot=1)
+    for slot, ids in enumerate(prompts):
+        fields = {"tokens": ids, "prompt_length": len(ids), "pages": [1 + slot]}
+        step.admissions.add(slot=slot, lora_slot=slot, **fields)
+    base = AutoModel.from_pretrained(model)
+    modules = [base, PeftModel.from_pretrained(copy.deepcopy(base), folder)]
+    for module, ids, found in zip(modules, prompts, engine.run(step).pooled, strict=True):
+        expected = module(input_ids=torch.tensor([ids])).last_hidden_state[0, -1].tolist()
+        assert np.frombuffer(found, "<f4") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("build", [tiny_llava, tiny_idefics3, tiny_gemma3])
+def test_the_text_layers_of_a_multimodal_model(tmp_path, build):
+    model = build()
+    alphas = {"language_model.layers.0.self_attn.v_proj": 30}
+    config = {"target_modules": "all-linear", "alpha_pattern": alphas}
+    folder = save_adapter(copy.deepcopy(reference_model(model)), tmp_path, **config)
+    module = PeftModel.from_pretrained(copy.deepcopy(reference_model(model)), folder)
+
+    def logprobs(model, adapter, ids):
+        return module(input_ids=torch.tensor([ids])).logits[0].detach().log_softmax(-1)
+
+    engine = LoraEngine(model, language_model_only=True)
+    job = LoraJob(random_ids(9, vocab_size=200), adapter=folder)
+    assert_as_peft(model, engine.generate(job), logprobs)
 
 
 def int8_logprobs(model, adapter, ids):

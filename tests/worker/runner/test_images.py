@@ -16,7 +16,9 @@ from podserve.protos.worker_pb2 import Step
 from podserve.worker.models.registry import read_spec
 from podserve.worker.models.vision.weights import encoder_weights
 from podserve.worker.runner.pixels import Pixels
+from tests.support.checkpoints import retrained
 from tests.support.engine import Engine, Job, engine_config_for
+from tests.support.lora_engine import weights_of
 from tests.support.pictures import chat, draw
 from tests.support.vision_models import (
     GEMMA3_TEMPLATE,
@@ -129,6 +131,16 @@ def engine(request):
 def assert_equal_answers(job, tokens, logprobs):
     assert job.output == tokens
     assert [entry.logprob for entry in job.logprobs] == pytest.approx(logprobs, abs=1e-4)
+
+
+@pytest.mark.long
+def test_new_weights_reach_the_encoder_too(tmp_path):
+    engine, new = ImageEngine(tiny_llava(SIDE)), retrained(tiny_llava(SIDE), tmp_path)
+    assert not engine.run(Step(weights=weights_of(engine.config, new, 1))).weights_error
+    messages = chat("x", draw(0, (64, 64)), "?")
+    (job,) = engine.answer([engine.job(messages, 2)], random.Random(0))
+    expected = reference_answer(new, messages, 2, PARTS_TEMPLATE)
+    assert_equal_answers(job, expected.tokens, expected.logprobs)
 
 
 def test_chunk_boundaries_anywhere_in_images_change_nothing(engine):

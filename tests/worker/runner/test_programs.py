@@ -8,7 +8,9 @@ import pytest
 from podserve.protos.errors import MultiHostStartError, StartError
 from podserve.worker.backend.device import Device
 from podserve.worker.runner.programs import RecompilationError
+from tests.support.adapters import tiny_adapter
 from tests.support.engine import Engine, Job, random_ids
+from tests.support.lora_engine import LoraEngine, LoraJob, assert_as_peft
 from tests.support.models import tiny_model
 
 EVERY_FEATURE = [
@@ -75,6 +77,18 @@ def test_the_counter_moves_when_a_shape_is_missing_and_only_the_first_time():
         (job,) = engine.generate(Job(random_ids(5)), before_step=in_bucket(23))
         assert job.output == expected.output
         assert engine.programs.compilations_after_warmup() == len(["embed", "model", "rows"])
+
+
+@pytest.mark.long
+def test_adapters_and_processed_logprobs_compile_nothing_after_warm_up():
+    model = tiny_model()
+    processed = partial(replace, logprobs_mode="processed_logprobs")
+    engine = LoraEngine(model, processed, enforce_eager=False)
+    for count in (1, 2, 3):
+        folders = [tiny_adapter(model, seed, r=seed) for seed in range(1, 1 + count)]
+        jobs = engine.generate(*(LoraJob(random_ids(9), 3, adapter=each) for each in folders))
+        assert_as_peft(model, jobs)
+    assert engine.programs.compilations_after_warmup() == 0
 
 
 def test_a_compile_outside_any_graph_is_caught(warm):

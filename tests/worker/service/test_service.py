@@ -2,6 +2,7 @@
 
 import queue
 from contextlib import contextmanager
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 from podserve.protos.handshake import GRPC_OPTIONS
 from podserve.protos.worker_pb2 import Activations, PixelPart, Step, ToWorker
 from podserve.protos.worker_pb2_grpc import WorkerStub
+from podserve.worker.files.serialization import serialize_files
 from podserve.worker.service.server import WorkerServer
 from tests.support.engine import engine_config_for, random_ids
 from tests.support.models import greedy, tiny_model
@@ -109,6 +111,20 @@ def test_a_compile_is_announced_so_that_it_is_not_taken_for_a_hang(stub, engine_
     with stream(stub, engine_config.hello("s"), prefill(1)) as call:
         seen = next(m for m in call if m.heartbeat.compiling or m.HasField("result"))
     assert seen.heartbeat.compiling
+
+
+def test_loading_weights_is_announced_and_a_failure_leaves_the_worker_alive(stub, engine_config):
+    files = replace(engine_config.files, location=f"{tiny_model()}-gone")
+    updates = (
+        Step(epoch=EPOCH, number=number, weights={"id": id, "files": serialize_files(each)})
+        for number, id, each in ((1, 1, files), (2, 0, engine_config.files))
+    )
+    with stream(stub, engine_config.hello("s"), *updates, prefill(3)) as call:
+        seen = next(m for m in call if m.heartbeat.loading or m.HasField("result"))
+        failed, restored, sampled = take(call, "result", 3)
+    assert seen.heartbeat.loading
+    assert "There is no folder" in failed.weights_error and not restored.weights_error
+    assert sampled.tokens == greedy(tiny_model(), PROMPT, 1)
 
 
 @pytest.mark.parametrize("step", [prefill(2), prefill(1, EPOCH - 1)], ids=["gap", "epoch"])

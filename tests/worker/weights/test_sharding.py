@@ -77,6 +77,7 @@ def test_two_devices_give_the_tokens_of_one_and_of_transformers(on_two):
     assert results[0][1] == greedy(model, random_ids(45), 8)
 
 
+@pytest.mark.long
 def test_two_devices_take_new_weights_and_adapters(on_two, tmp_path):
     """The heads and the MLP are padded."""
     sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 101}

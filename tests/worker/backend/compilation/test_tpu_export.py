@@ -33,6 +33,8 @@ CUTS = {
     r"(q|k|v|gate|up|embedding|head)\.(weight|bias|weight\.scales)": 0,
     r"(out|down)\.weight": 1,
     r"cache": 2,
+    r"(q|k|v|gate|up)\.lora_b": 2,
+    r"(out|down)\.lora_a": 2,
 }
 # What each graph overwrites, beside the KV caches.
 OVERWRITES = {
@@ -97,13 +99,16 @@ def check_shardings(config, graph, exported):
 
 def check_donation(config, graph, text):
     caches = [f"layers.{index}.cache" for index in config.layers]
-    overwritten = caches if graph.name == "model" else OVERWRITES.get(graph.name, [])
+    overwritten = caches if graph.kind == "model" else OVERWRITES.get(graph.name, [])
+    if graph.name == "lora_copy":
+        projections = ("q", "k", "v", "out", "gate", "up", "down")
+        overwritten = [f"layers.0.{name}.lora_{half}" for name in projections for half in "ab"]
     names = [*graph.reads, *graph.updates]
     assert aliases(text) == {names.index(name): i for i, name in enumerate(overwritten)}
 
 
 def check_kernel_calls(config, graph, text):
-    attentions = {"model": len(config.layers), "check_attention": 1}.get(graph.name, 0)
+    attentions = len(config.layers) if graph.kind == "model" else graph.name == "check_attention"
     assert len(re.findall(r"call @paged_attention\w*\(", text)) == attentions
     # All layers call one function, which has a schedule and attention for decode and for prefill.
     kernels = re.findall(r'@tpu_custom_call\(.*kernel_name = "([^"-]*)', text)
@@ -169,6 +174,23 @@ def test_float32_int8_and_padded_heads(export_process, model, tpu, settings):
     largest = dict(sorted(all_graphs(config)))
     del largest["check_attention"]
     check_graphs(export_process, config, list(largest.items()))
+
+
+@pytest.mark.parametrize(
+    ("model", "tpu", "settings"),
+    [
+        pytest.param("llama-70b", "v6e-16", {}, marks=pytest.mark.slow),
+        pytest.param("smollm-135m", "v5e-4", {"quantization": "int8"}, marks=pytest.mark.long),
+        pytest.param("llama-8b", "v5p-8", {"dtype": "float32"}, marks=pytest.mark.long),
+    ],
+)
+def test_adapters_are_cut_as_their_projections_are(export_process, model, tpu, settings):
+    lora = {"enable_lora": True, "max_loras": 8, "hf_overrides": {"num_hidden_layers": 2}}
+    config = worker_config(model, tpu, **lora | settings)
+    config = replace(config, logprobs_mode="processed_logprobs")
+    table = [("model_lora", 16), ("lora_copy", 0), ("sample_processed", 8)]
+    assert set(table) <= set(all_graphs(config))
+    check_graphs(export_process, config, table)
 
 
 @pytest.mark.slow
