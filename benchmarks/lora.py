@@ -16,6 +16,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from benchmarks.engines import as_run, replies
 from benchmarks.reporting import report, spread
 from benchmarks.workloads import CHAT, SMOKE, Traffic
@@ -24,7 +26,7 @@ from podserve.cluster.bench.workload import SampleRequest
 from podserve.worker.backend.device import Device
 from podserve.worker.files.model_files import ModelFiles
 from podserve.worker.weights.loader import load_weights
-from tests.support.adapters import save_adapter
+from tests.support.adapters import adapted_logprobs, save_adapter
 from tests.support.engine import engine_config_for
 from tests.support.launcher import launch
 from tests.support.models import SMOLLM, reference
@@ -56,6 +58,22 @@ def write_files(folder: Path) -> None:
         save_adapter(copy.deepcopy(reference(SMOLLM)), folder / name, seed, 0.02, r=RANK)
 
 
+def check_logprobs(server: Server, folder: Path) -> None:
+    """An adapter that the server left out would cost nothing."""
+    [request] = Traffic((32, 32), (1, 1), at_once=1, count=1).requests()
+    ids, name = request.prompt, ADAPTERS[-1]
+    reply = server.complete(model=name, prompt=ids, max_tokens=1, logprobs=0, echo=True)
+    found = np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1 : len(ids)])
+    adapted, base = (
+        np.abs(
+            adapted_logprobs(SMOLLM, each, ids)[range(len(found)), ids[1:]].numpy() - found
+        ).max()
+        for each in (folder / name, None)
+    )
+    print(f"An adapter's logprobs differ by {adapted:.1e} from PEFT's, and {base:.1e} from none.")
+    assert adapted < 1e-3 < base
+
+
 def measure_throughput(plain: Server, with_lora: Server, traffic: Traffic, rounds: int) -> None:
     sides = {
         "base": Target(f"{plain.url}/v1", plain.model),
@@ -63,10 +81,8 @@ def measure_throughput(plain: Server, with_lora: Server, traffic: Traffic, round
         "adapters": AdapterTarget(f"{with_lora.url}/v1", with_lora.model),
     }
     warm_up = Traffic((16, 16), (4, 4), at_once=len(ADAPTERS), count=len(ADAPTERS)).requests()
-    texts = {
-        name: as_run(replies(each, warm_up, len(warm_up))).texts for name, each in sides.items()
-    }
-    assert texts["adapters"] != texts["base"], "the adapters change nothing"
+    for target in sides.values():
+        replies(target, warm_up, len(warm_up))
 
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for round in range(rounds):
@@ -136,6 +152,7 @@ def main() -> None:
             launch(folder / "model", **SETTINGS) as plain,
             launch(folder / "model", *modules, **SETTINGS | lora | admin) as with_lora,
         ):
+            check_logprobs(with_lora, folder)
             measure_throughput(plain, with_lora, SMOKE if options.quick else CHAT, options.rounds)
             measure_updates(with_lora, folder, options.updates)
 
