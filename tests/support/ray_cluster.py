@@ -76,17 +76,21 @@ class RayCluster:
         return json.loads(self._child.stdout.readline() or "{}")["result"]
 
 
+def rigging(folder) -> dict[str, str]:
+    """The environment in which files in `folder` steer the workers: see rigging/."""
+    paths = [str(Path(__file__).with_name("rigging")), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TEST_RIG": str(folder)}
+
+
 @contextlib.contextmanager
 def ray_cluster() -> Iterator[RayCluster]:
     """Only a head without CPUs, until nodes are added. The nodes' own hub has no model."""
     with tempfile.TemporaryDirectory(prefix="podserve-test-") as folder, serve_hub() as hub:
         env = {"RAY_AUTH_TOKEN": secrets.token_hex(32), **UNOPTIMIZED}
-        paths = [str(Path(__file__).with_name("rigging")), os.environ.get("PYTHONPATH")]
-        rigging = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TEST_RIG": folder}
         child = subprocess.Popen(
             [sys.executable, "-m", "tests.support.ray_cluster_process"],
             cwd=ROOT,
-            env=os.environ | env | rigging | {"HF_ENDPOINT": hub.url},
+            env=os.environ | env | rigging(folder) | {"HF_ENDPOINT": hub.url},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
