@@ -195,10 +195,7 @@ def weights_name(config: dict[str, Any]) -> str | None:
 def _untie_own_head(spec: ModelSpec, weights: WeightFiles) -> ModelSpec:
     """transformers uses a head that differs from the embedding, whatever config.json says."""
     decoder = spec.decoder
-    if spec.pooling or not decoder.tied_embeddings or not weights.has_any(decoder.head_names):
-        return spec
-    head, embedding = weights.find(decoder.head_names), weights.find(decoder.embedding_names)
-    if head is None or embedding is None or weights.are_equal(head, embedding):
+    if spec.pooling or not decoder.tied_embeddings or not weights.has_own_head(decoder):
         return spec
     return replace(spec, decoder=replace(decoder, tied_embeddings=False))
 

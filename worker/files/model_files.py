@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from ...protos.errors import StartError
+from ...protos.errors import StartError, TransientStartError
 from ...protos.urls import join_url, without_secrets
 from .stores import FilesChangedError, file_version, read_file
 from .text import decode_text
@@ -126,6 +126,13 @@ class ModelFiles:
     def offline(self) -> bool:
         """The hub could not be asked, so the revision is the cache's."""
         return self.snapshot is not None and self.snapshot.offline
+
+    def check_latest(self) -> None:
+        """For a change of a running server: the cached commit may be the very one to replace."""
+        if self.snapshot and self.offline and not self.snapshot.cache_only:
+            raise TransientStartError(
+                f"The hub did not answer, and the cached {self} may not be its latest version."
+            )
 
     def find_pin(self, name: str) -> PinnedFile | None:
         return next((pin for pin in self.pins if pin.name == name), None)

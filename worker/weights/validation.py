@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...protos.errors import StartError, TransientStartError
+from ...protos.errors import StartError
 from ..files.model_files import ModelFiles
 from ..files.stores import FilesChangedError
 from ..models.spec import ModelSpec
@@ -13,10 +13,7 @@ from .weight_files import WeightFiles
 
 def check_weights(files: ModelFiles, spec: ModelSpec) -> ModelFiles:
     """`files`, pinned as they are now, if they hold every weight of `spec`. Raises StartError."""
-    if files.snapshot and files.offline and not files.snapshot.cache_only:
-        raise TransientStartError(
-            f"The hub did not answer, and the cached {files} may not be its latest version."
-        )
+    files.check_latest()
     # Earlier pins may be of what a trainer saved to the same path before.
     checkpoint = WeightFiles(replace(files, pins=(), absent=()))
     try:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from ....protos.engine_state_pb2 import EngineState, LoraAdapter
 from ....protos.errors import StartError, TransientStartError
-from ....worker.files.serialization import serialize_files
+from ....worker.files.serialization import deserialize_files, serialize_files
 from ...admin import changes
 from ...admin.allowed_paths import AllowedPaths
 from ...admin.checkpoints import read_checkpoint
@@ -56,7 +56,9 @@ class _AdminRoutes:
 
         def read() -> LoraAdapter:
             location = self._allowed.resolve(body.lora_path)
-            return read_lora(settings, self._config.spec, body.lora_name, location)
+            adapter = read_lora(settings, self._config.spec, body.lora_name, location)
+            deserialize_files(adapter.files).check_latest()
+            return adapter
 
         await self._apply(changes.LoadLora(await _check(read, "lora_path"), body.load_inplace))
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")

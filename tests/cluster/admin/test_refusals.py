@@ -57,6 +57,19 @@ async def test_only_the_admin_key_opens_them(api_key):
 
 
 @pytest.mark.asyncio
+async def test_an_adapter_is_not_taken_from_the_cache_while_the_hub_is_down(empty_hub):
+    folder = tiny_adapter(tiny_model(), 1)
+    empty_hub.push("team/sql", {file.name: file.read_bytes() for file in folder.iterdir()})
+    settings = {"enable_lora": True, "allowed_weights_path": "hf://team"}
+    async with admin_deployment(tiny_model(), **settings) as deployment:
+        body = {"lora_name": "sql", "lora_path": "team/sql", "load_inplace": True}
+        assert (await deployment.post(LOAD, **body)).is_success
+        empty_hub.is_down = True
+        reply = await deployment.post(LOAD, **body)
+        assert reply.status_code == 503 and "may not be its latest" in reply.text
+
+
+@pytest.mark.asyncio
 async def test_server_info_has_what_trl_reads(deployment):
     config = (await deployment.get("/server_info?config_format=json"))["vllm_config"]
     assert config["model_config"]["dtype"] == "torch.float32"
