@@ -17,6 +17,8 @@ class SchedulerConfig:
     # How long a worker that said it was compiling may then stay silent.
     compile_timeout: float = 3600.0
     recovery_timeout: float = 900.0
+    # How long the sequences of a replica that leaves may take to finish.
+    leave_timeout: float = 300.0
 
     # What a step costs beyond its token bucket, in tokens. It prices one more step against padding.
     step_overhead: int = 12

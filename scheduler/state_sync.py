@@ -75,10 +75,11 @@ class EngineStateSync:
         errors = (f"replica {r.id}: {r.weights.error}" for r in asked if r.weights.error)
         return next(errors, None)
 
-    def is_applied(self, revision: int, has_urgent: bool) -> bool:
+    def is_applied(self, revision: int, has_urgent: bool, is_scaled_to_zero: bool) -> bool:
         """Whether all parts act on this revision or a later one.
 
         `has_urgent` says that a sequence which may finish during a pause waits for a slot.
+        A deployment that is scaled to zero has no replica to wait for.
         """
         replicas = self._replicas.values()
         if self.state.revision < revision or not self._ingresses.have_confirmed(revision):
@@ -86,8 +87,9 @@ class EngineStateSync:
         if any(replica.has_stale_caches for replica in replicas):
             return False
         if self.is_updating:
-            return bool(replicas)
+            return bool(replicas) or is_scaled_to_zero
         if self.pause == EngineState.WAIT:
+            has_urgent = has_urgent and not is_scaled_to_zero
             return not (has_urgent or any(replica.num_running for replica in replicas))
         return not (self.is_frozen and any(replica.inflight.steps for replica in replicas))
 

@@ -70,8 +70,10 @@ class SchedulerStats:
     programs_compiled: int = 0
     programs_loaded: int = 0
     graph_runs: Counter[str] = field(default_factory=Counter)
-    # By Finish.Reason.
+    live_submissions: int = 0
+    # By Finish.Reason: those of live traffic, and those of attached batches.
     finishes: Counter[int] = field(default_factory=Counter)
+    background_finishes: Counter[int] = field(default_factory=Counter)
     # Of all ingresses, by route and status.
     http_replies: Counter[tuple[str, int]] = field(default_factory=Counter)
     replicas: defaultdict[int, ReplicaStats] = field(
@@ -79,6 +81,7 @@ class SchedulerStats:
     )
     recent_failovers: deque[Failover] = field(default_factory=lambda: deque(maxlen=20))
 
+    # Of live traffic alone, but for `inter_token`, which counts whole steps.
     queue_time: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)

@@ -101,7 +101,7 @@ def _start_tracer(engine_config: EngineConfig) -> "RequestTracer | None":
 def _add_state(app: FastAPI, frontend: Frontend) -> None:
     client = frontend.client
 
-    @app.get("/health", summary="200 if the scheduler and a warm replica are up, else 503")
+    @app.get("/health", summary="200 if a replica is warm or a request starts one, else 503")
     async def health() -> Response:
         if frontend.draining:
             raise unavailable("The server is shutting down.")

@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
+from ...protos.priorities import BACKGROUND_PRIORITY
 from ..api.errors import error_body
 from ..api.serving import Serving
 from ..frontend.client.engine_view import EngineView
 from ..frontend.errors import ApiError
 from ..frontend.frontend import Frontend
-from ..frontend.request import BACKGROUND_PRIORITY
 from ..runtime.launcher.engine import Engine
 from .stores import BatchError
 
@@ -132,7 +132,13 @@ async def _follow_engine(engine: Engine, frontend: Frontend, dispatcher: Dispatc
             await asyncio.sleep(_RECONNECT_SECONDS)
         else:
             dispatcher.resize(len(status["replicas"]))
-            dispatcher.outage = None if status["serving"] else "No replica is ready."
+            dispatcher.outage = _outage(status)
             await asyncio.sleep(_RECOUNT_SECONDS)
     # Ends the open requests, which would otherwise wait for a scheduler until their deadline.
     await frontend.close()
+
+
+def _outage(status: dict[str, Any]) -> str | None:
+    if status["standby"]:
+        return "The server is scaled to zero, and only live traffic starts a replica."
+    return None if status["serving"] else "No replica is ready."

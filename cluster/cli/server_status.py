@@ -64,11 +64,21 @@ def print_status(status: dict[str, Any]) -> None:
         for name in ("scheduler", "supervisor")
         if (process := status.get(name))
     )
+    state = "on standby" if status.get("standby") else "not serving"
+    state = "serving" if status["serving"] else state
     console.print(
-        f"{status['model']}: {'serving' if status['serving'] else 'not serving'}, "
-        f"{status['running']} running, {status['waiting']} waiting. {processes}\n",
+        f"{status['model']}: {state}, {status['running']} running, {status['waiting']} waiting. "
+        f"{processes}",
         soft_wrap=True,
     )
+    if scaling := status.get("autoscaling"):
+        console.print(
+            "Autoscaling from {min_replicas} to {max_replicas} replicas: the load is {load:.2f}, "
+            "and the target {target}.".format(**scaling)
+        )
+    if any((batch := status.get("batch", {})).values()):
+        console.print("Attached batches: {running} running, {waiting} waiting.".format(**batch))
+    console.print()
     columns = ("Replica", "State", "Epoch", "Running", "KV used", "Node", "Address", "Pid")
     console.print(_table(columns, map(_replica_row, replicas)))
     for replica in replicas:

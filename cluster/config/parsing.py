@@ -9,7 +9,7 @@ from pydantic import SecretStr, ValidationError
 
 from ...protos.errors import StartError
 from ...protos.urls import without_secrets
-from .settings import KEY_VARIABLES, Settings, flag_name
+from .settings import KEY_VARIABLES, SCALING_FIELDS, Settings, flag_name
 from .vllm_flags import REASON_OF, VLLM_FLAGS
 
 logger = logging.getLogger(__name__)
@@ -143,6 +143,7 @@ def _conflicts(settings: Settings, spellings: Mapping[str, str]) -> Iterator[str
             "copy of the experts that all ranks share, which is not implemented. For whole copies "
             f"of the model, each with all its experts, use --replicas {settings.replicas}."
         )
+    yield from _scaling_conflicts(settings, spellings)
     if settings.language_model_only and settings.limit_mm_per_prompt.get("image"):
         yield "--language-model-only refuses images, and --limit-mm-per-prompt allows some."
     if settings.lora_modules and not settings.enable_lora:
@@ -152,6 +153,21 @@ def _conflicts(settings: Settings, spellings: Mapping[str, str]) -> Iterator[str
             f"--max-cpu-loras {settings.max_cpu_loras} is less than --max-loras "
             f"{settings.max_loras}, and an adapter on the device is also in host memory."
         )
+
+
+def _scaling_conflicts(settings: Settings, spellings: Mapping[str, str]) -> Iterator[str]:
+    if not (given := " and ".join(flag_name(name) for name in SCALING_FIELDS if name in spellings)):
+        return
+    fewest, most = settings.replica_range
+    if "replicas" in spellings:
+        yield (
+            f"{flag_name(spellings['replicas'])} sets the number of replicas, and autoscaling with "
+            f"{given} varies it. Leave out one or the other."
+        )
+    elif "max_replicas" not in spellings:
+        yield f"Autoscaling with {given} needs --max-replicas."
+    elif fewest > most:
+        yield f"--min-replicas {fewest} exceeds --max-replicas {most}."
 
 
 def _explain(error: Any, value: Any) -> str:

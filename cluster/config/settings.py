@@ -16,6 +16,7 @@ API_KEY_VARIABLE = "PODSERVE_API_KEY"
 ADMIN_KEY_VARIABLE = "PODSERVE_ADMIN_KEY"
 # The fields whose values are never shown, and the variables that stand in for them.
 KEY_VARIABLES = {"api_key": API_KEY_VARIABLE, "admin_key": ADMIN_KEY_VARIABLE}
+SCALING_FIELDS = ("min_replicas", "max_replicas", "scale_down_delay")
 
 _MODEL, _CLUSTER, _ENGINE, _SERVER, _CHAT, _LORA, _ADMIN = (
     "Model",
@@ -121,6 +122,19 @@ class Settings(BaseModel):
     )
     replicas: Annotated[int | Literal["auto"], values.count_or_auto] = _flag(
         1, _CLUSTER, "Copies of the model. auto: one on every suitable slice, as slices join."
+    )
+    min_replicas: values.Whole | None = _flag(
+        None,
+        _CLUSTER,
+        "The fewest replicas under autoscaling. With 0, requests wait until one has started.",
+        "1",
+        ge=0,
+    )
+    max_replicas: Count | None = _flag(
+        None, _CLUSTER, "Turns autoscaling on, with at most so many replicas.", "no autoscaling"
+    )
+    scale_down_delay: Seconds = _flag(
+        600.0, _CLUSTER, "Seconds for which a replica must not have been needed before it leaves."
     )
     ingress_replicas: Count = _flag(1, _CLUSTER, "Processes that serve HTTP and tokenize.")
     ray_address: Text | None = _flag(
@@ -246,7 +260,7 @@ class Settings(BaseModel):
     shutdown_timeout: values.Whole = _flag(
         300,
         _SERVER,
-        "Seconds that open requests may take to finish when the server is told to stop.",
+        "Seconds that open requests have to finish when the server stops or their replica leaves.",
         ge=0,
         le=86400,
     )
@@ -313,6 +327,29 @@ class Settings(BaseModel):
     @property
     def takes_images(self) -> bool:
         return not self.language_model_only and self.limit_mm_per_prompt.get("image") != 0
+
+    @property
+    def autoscales(self) -> bool:
+        return self.max_replicas is not None
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        """The fewest and the most that are asked for. --replicas auto asks for one."""
+        if self.max_replicas is not None:
+            return 1 if self.min_replicas is None else self.min_replicas, self.max_replicas
+        return (1, 1) if self.replicas == "auto" else (self.replicas, self.replicas)
+
+    @property
+    def replicas_flag(self) -> str:
+        """The one that sets the most replicas."""
+        return "--max-replicas" if self.autoscales else "--replicas"
+
+    def at_max_replicas(self) -> "Settings":
+        """Without autoscaling, for a job: all of its work is there from the start."""
+        if not self.autoscales:
+            return self
+        kept = {name: getattr(self, name) for name in self.model_fields_set - set(SCALING_FIELDS)}
+        return Settings.model_construct(**kept, replicas=self.max_replicas)
 
     @property
     def shown_model(self) -> str:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-# Behind any priority that a client can name.
-BACKGROUND_PRIORITY = 2**32
 
 
 @dataclass(frozen=True, slots=True)

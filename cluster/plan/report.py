@@ -193,7 +193,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         expert_parallel=parallel_config.expert_parallel,
         pipeline_parallel_size=parallel_config.num_stages,
         replicas_per_slice=per_slice,
-        slices=None if settings.replicas == "auto" else -(-settings.replicas // per_slice),
+        slices=None if settings.replicas == "auto" else -(-settings.replica_range[1] // per_slice),
         hbm_bytes=tpu.chip.device_hbm_bytes,
         usable_bytes=sizer.budget(),
         weight_bytes=memory.weights,

@@ -26,6 +26,7 @@ def scheduler_config(engine_config: EngineConfig) -> SchedulerConfig:
         step_timeout=settings.step_timeout,
         compile_timeout=max(settings.startup_timeout, settings.step_timeout),
         recovery_timeout=settings.recovery_timeout,
+        leave_timeout=settings.shutdown_timeout,
         step_overhead=_STEP_OVERHEAD[parallel_config.device],
         pixel_budget_tiles=_PIXEL_BUDGET_BYTES // (3 * vision.tile_size**2) if vision else 0,
         first_ticket=1 + secrets.randbits(62),

@@ -14,6 +14,7 @@ from ...protos.scheduler_pb2 import Finish
 from ...scheduler.requests.metrics import SUCCESSES
 from ...scheduler.scheduler import Scheduler
 from ...scheduler.stats import Histogram
+from .replica_info import ScalingInfo
 
 # Present from the start, so that a rate over them is 0 and not absent. Workers may add others.
 _GRAPHS = ("model", "sample", "logprobs")
@@ -22,13 +23,13 @@ Labelled = list[tuple[dict[str, str], Any]]
 
 
 @dataclass(frozen=True)
-class MetricSpec:
+class MetricSpec[Source]:
     name: str
     # gauge, counter or histogram.
     kind: str
     help: str
     # One value, or several with their labels.
-    read: Callable[[Scheduler], float | Histogram | Labelled]
+    read: Callable[[Source], float | Histogram | Labelled]
 
 
 def _kv_usage(scheduler: Scheduler) -> float:
@@ -72,6 +73,11 @@ def _finishes(label: str, successful: bool) -> Callable[[Scheduler], Labelled]:
     ]
 
 
+def _batch_finishes(scheduler: Scheduler) -> Labelled:
+    finishes = scheduler.stats.background_finishes
+    return [({"reason": name.lower()}, finishes[reason]) for name, reason in Finish.Reason.items()]
+
+
 def _graph_runs(scheduler: Scheduler) -> Labelled:
     runs = dict.fromkeys(_GRAPHS, 0) | scheduler.stats.graph_runs
     return [({"graph": graph}, count) for graph, count in runs.items()]
@@ -113,10 +119,10 @@ def _kv_usage_by_replica(scheduler: Scheduler) -> Labelled:
 
 
 # fmt: off
-METRICS = tuple(MetricSpec(*row) for row in (
-    ("vllm:num_requests_waiting", "gauge", "Sequences that no replica has yet.",
+_SCHEDULER_METRICS = tuple(MetricSpec[Scheduler](*row) for row in (
+    ("vllm:num_requests_waiting", "gauge", "Live sequences that no replica has yet.",
      lambda scheduler: scheduler.num_waiting),
-    ("vllm:num_requests_running", "gauge", "Sequences that hold a slot.",
+    ("vllm:num_requests_running", "gauge", "Live sequences that hold a slot.",
      lambda scheduler: scheduler.num_running),
     ("vllm:kv_cache_usage_perc", "gauge", "The share of KV pages that sequences hold, 0 to 1.",
      _kv_usage),
@@ -159,6 +165,14 @@ METRICS = tuple(MetricSpec(*row) for row in (
     ("podserve:graph_runs_total", "counter", "Runs of each graph, summed over workers.",
      _graph_runs),
     ("podserve:replicas_ready", "gauge", "Replicas that take requests.", _ready_replicas),
+    ("podserve:healthy", "gauge", "1 if a replica is ready, or the server is on standby.",
+     lambda scheduler: int(scheduler.availability.healthy)),
+    ("podserve:batch_requests_waiting", "gauge", "Sequences of attached batches that wait.",
+     lambda scheduler: scheduler.num_background_waiting),
+    ("podserve:batch_requests_running", "gauge", "Sequences of attached batches that hold a slot.",
+     lambda scheduler: scheduler.num_background_running),
+    ("podserve:batch_requests_total", "counter", "Sequences of attached batches that ended.",
+     _batch_finishes),
     ("podserve:failovers_total", "counter", "Replicas that failed or were drained.",
      _total("failovers")),
     ("podserve:resumed_requests_total", "counter", "Sequences that lost a replica or a scheduler.",
@@ -188,19 +202,35 @@ METRICS = tuple(MetricSpec(*row) for row in (
      "Time in which requests ran but the devices waited for the host.",
      _by_replica("starved_seconds")),
 ))
+_SCALING_METRICS = tuple(MetricSpec[ScalingInfo](*row) for row in (
+    ("podserve:autoscaling_target_replicas", "gauge", "The replicas that the load calls for.",
+     lambda scaling: scaling.target),
+    ("podserve:autoscaling_max_replicas", "gauge", "The value of --max-replicas.",
+     lambda scaling: scaling.max_replicas),
+    ("podserve:autoscaling_load", "gauge", "Live traffic in replicas, smoothed.",
+     lambda scaling: scaling.load),
+))
 # fmt: on
+METRICS = (*_SCHEDULER_METRICS, *_SCALING_METRICS)
 
 
 class _SchedulerCollector(Collector):
-    def __init__(self, scheduler: Scheduler, model: str) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, scaling: ScalingInfo | None, model: str) -> None:
+        self._scheduler, self._scaling = scheduler, scaling
         self._labels = {"model_name": model}
 
     def collect(self) -> Iterator[Metric]:
-        for spec in METRICS:
+        yield from self._read(_SCHEDULER_METRICS, self._scheduler)
+        if self._scaling is not None:
+            yield from self._read(_SCALING_METRICS, self._scaling)
+
+    def _read[Source](
+        self, specs: tuple[MetricSpec[Source], ...], source: Source
+    ) -> Iterator[Metric]:
+        for spec in specs:
             name = spec.name
             family = Metric(name.removesuffix("_total"), spec.help, spec.kind)
-            value = spec.read(self._scheduler)
+            value = spec.read(source)
             if isinstance(value, Histogram):
                 self._add_histogram(family, value)
             else:
@@ -216,7 +246,7 @@ class _SchedulerCollector(Collector):
         family.add_sample(f"{family.name}_sum", self._labels, histogram.sum)
 
 
-def render_metrics(scheduler: Scheduler, model: str) -> str:
+def render_metrics(scheduler: Scheduler, scaling: ScalingInfo | None, model: str) -> str:
     registry = CollectorRegistry()
-    registry.register(_SchedulerCollector(scheduler, model))
+    registry.register(_SchedulerCollector(scheduler, scaling, model))
     return generate_latest(registry).decode()

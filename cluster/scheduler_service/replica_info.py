@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ...scheduler.policy.autoscaler import Load
+
 READY = "ready"
 
 
@@ -40,6 +42,24 @@ class ReplicaInfo:
     # The nodes that it holds, in rank order, and their TPU slice if they are in one.
     nodes: tuple[str, ...] = ()
     slice_name: str | None = None
+    # It is no longer wanted, and is removed once it has no requests.
+    leaving: bool = False
+
+
+@dataclass(frozen=True)
+class ScalingInfo:
+    min_replicas: int
+    max_replicas: int
+    target: int
+    # Smoothed, in replicas.
+    load: float
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    load: Load | None
+    # (replica, epoch) of those that leave, and have no requests any more.
+    left: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)

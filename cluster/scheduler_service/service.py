@@ -21,7 +21,7 @@ from ..config.engine import EngineConfig
 from .config import scheduler_config
 from .ingress_stream import IngressStream
 from .metrics import render_metrics
-from .replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
+from .replica_info import READY, Failure, LoadReport, ReplicaInfo, ScalingInfo, SupervisorInfo
 from .status import build_status
 from .worker_stream import WorkerStream
 
@@ -41,6 +41,7 @@ class SchedulerService:
         self._model = engine_config.served_names[0]
         self._node = node
         self._supervisor: SupervisorInfo | None = None
+        self._scaling: ScalingInfo | None = None
         self._replica_infos: dict[int, ReplicaInfo] = {}
         self._worker_streams: dict[ReplicaState, list[WorkerStream]] = {}
         self._ingress_streams: dict[int, IngressStream] = {}
@@ -86,6 +87,18 @@ class SchedulerService:
     def set_supervisor(self, supervisor: SupervisorInfo) -> None:
         self._supervisor = supervisor
 
+    def set_scaling(self, scaling: ScalingInfo | None) -> None:
+        """None without autoscaling. Call it before the `set_replicas` that follows from it."""
+        self._scaling = scaling
+        is_zero = scaling is not None and scaling.target == 0
+        self._scheduler.availability.set_scaled_to_zero(is_zero, monotonic())
+        self._schedule_soon()
+
+    def report_load(self) -> LoadReport:
+        scheduler = self._scheduler
+        left = tuple((r.id, r.epoch) for r in scheduler.replicas.values() if r.has_left)
+        return LoadReport(self._scaling and scheduler.measure_load(monotonic()), left)
+
     def set_state(self, state: EngineState) -> None:
         """Call it before the first `set_replicas`, so that no token is of unknown weights."""
         if state != self._scheduler.state:
@@ -120,6 +133,8 @@ class SchedulerService:
     def set_replicas(self, replicas: Sequence[ReplicaInfo]) -> None:
         """Takes all replicas. The scheduler uses those that are ready, and drops any other."""
         scheduler, now = self._scheduler, monotonic()
+        for removed in self._replica_infos.keys() - {info.id for info in replicas}:
+            scheduler.report_removed(removed)
         self._replica_infos = {info.id: info for info in sorted(replicas, key=lambda info: info.id)}
         for replica in list(scheduler.replicas.values()):
             info = self._replica_infos.get(replica.id)
@@ -128,10 +143,12 @@ class SchedulerService:
             elif info.state != READY or info.epoch != replica.epoch:
                 scheduler.fail_replica(replica, info.detail or "it is being rebuilt", now)
         self._schedule()
-        for info in self._replica_infos.values():
+        # Those that are taken back come first, or for a moment none might serve.
+        for info in sorted(self._replica_infos.values(), key=lambda info: info.leaving):
             if info.state == READY and not self._has_failed(info):
                 replica = scheduler.replicas.get(info.id) or self._connect(info)
                 scheduler.set_draining(replica, info.draining, now)
+                scheduler.set_leaving(replica, info.leaving, now)
         self._failed.set()
         self._schedule_soon()
 
@@ -204,7 +221,11 @@ class SchedulerService:
         for ingress_id, message in output.replies.items():
             self._ingress_streams[ingress_id].put(message)
         for replica, reason in output.failures:
-            logger.warning("Replica %d failed in epoch %d: %s", replica.id, replica.epoch, reason)
+            # The supervisor ends the workers of one that leaves, and logs any other end of them.
+            if not replica.leaving:
+                logger.warning(
+                    "Replica %d failed in epoch %d: %s", replica.id, replica.epoch, reason
+                )
             for stream in self._worker_streams.pop(replica):
                 stream.task.cancel()
             self._failures[replica.id] = Failure(replica.id, replica.epoch, reason)
@@ -236,13 +257,13 @@ class SchedulerService:
             replica_infos,
             self._failures,
             self._supervisor,
+            self._scaling,
             self._model,
             self._node,
             monotonic(),
         )
-        return Description(
-            status_json=json.dumps(status), metrics_text=render_metrics(scheduler, self._model)
-        )
+        metrics = render_metrics(scheduler, self._scaling, self._model)
+        return Description(status_json=json.dumps(status), metrics_text=metrics)
 
     async def _generate(self, _: object, context: grpc.aio.ServicerContext) -> None:
         first = await context.read()

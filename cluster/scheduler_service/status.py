@@ -8,7 +8,7 @@ from typing import Any
 
 from ...protos.engine_state_pb2 import EngineState
 from ...scheduler.scheduler import Scheduler
-from .replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
+from .replica_info import READY, Failure, ReplicaInfo, ScalingInfo, SupervisorInfo
 
 
 def build_status(
@@ -16,6 +16,7 @@ def build_status(
     replica_infos: Iterable[ReplicaInfo],
     failures: Mapping[int, Failure],
     supervisor: SupervisorInfo | None,
+    scaling: ScalingInfo | None,
     model: str,
     node: str,
     now: float,
@@ -24,6 +25,8 @@ def build_status(
     return {
         "model": model,
         "serving": scheduler.serving,
+        "standby": scheduler.availability.standby,
+        "autoscaling": scaling and asdict(scaling),
         "paused": EngineState.Pause.Name(state.pause).lower() if state.pause else None,
         "weight_version": state.weights.version,
         "loras": [lora.name for lora in state.loras],
@@ -32,6 +35,10 @@ def build_status(
         "running": scheduler.num_running,
         "waiting": scheduler.num_waiting,
         "suspects": scheduler.num_suspects,
+        "batch": {
+            "running": scheduler.num_background_running,
+            "waiting": scheduler.num_background_waiting,
+        },
         "replicas": [
             _replica_status(scheduler, info, failures.get(info.id)) for info in replica_infos
         ],
@@ -54,7 +61,9 @@ def _replica_status(
 ) -> dict[str, Any]:
     replica = scheduler.replicas.get(info.id)
     state, detail = info.state, info.detail or info.progress
-    if state == READY:
+    if info.leaving:
+        state = "leaving"
+    elif state == READY:
         if failure is not None and failure.epoch == info.epoch:
             state, detail = "failed", failure.reason
         elif replica is None or replica.ready_at is None:

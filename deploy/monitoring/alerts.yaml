@@ -2,7 +2,7 @@ groups:
   - name: podserve
     rules:
       - alert: PodserveDown
-        expr: up{job="podserve"} == 0 or podserve:replicas_ready == 0
+        expr: up{job="podserve"} == 0 or podserve:healthy == 0
         for: 2m
         labels:
           severity: critical
@@ -39,13 +39,14 @@ groups:
       - alert: PodserveQueueGrowing
         expr: >-
           vllm:num_requests_waiting > vllm:num_requests_running / 2
-          and deriv(vllm:num_requests_waiting[10m]) > 0
+          and deriv(vllm:num_requests_waiting[10m]) > 0 and podserve:replicas_ready > 0
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "Requests for {{ $labels.model_name }} arrive faster than they finish."
-          description: "Add replicas. Past --max-queued-requests, new requests get a 429."
+          description: >-
+            Add replicas, or raise --max-replicas. Past --max-queued-requests, new requests get a 429.
 
       - alert: PodserveRefusingRequests
         expr: rate(podserve:request_failure_total{reason=~"overloaded|unavailable"}[5m]) > 0

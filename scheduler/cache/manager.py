@@ -66,6 +66,15 @@ class KvCacheManager:
         """Of the fullest pool."""
         return max(1 - pool.num_available / pool.capacity for pool in self._pools.values())
 
+    def usage_of(self, all_tables: list[BlockTables]) -> float:
+        """What `usage` would be with these tables alone. It looks at each of their pages."""
+        held = {pool: set[int]() for pool in self._pools.values()}
+        for tables in all_tables:
+            held[self.main_pool].update(tables.pages)
+            for cache, table in tables.windows:
+                held[cache.pool].update(*(block.pages for block in table.blocks.values()))
+        return max(len(pages) / pool.capacity for pool, pages in held.items())
+
     def may_match(self, sequence: Sequence) -> bool:
         """False only if nothing of the sequence is cached. Quicker than `match`."""
         radix = self._radix

@@ -130,6 +130,10 @@ class Quarantine:
             if suspect.failure_id == failure_id:
                 self.enqueue(suspect.sequence)
 
+    def on_replica_removed(self, replica_id: int) -> None:
+        if self._last_crash is not None and self._last_crash.failure_id[0] == replica_id:
+            self._last_crash = None
+
     def open_suspects(self) -> list[Suspect]:
         """A suspect that is cancelled stays in `suspects` until the next `route`."""
         return [suspect for suspect in self.suspects if suspect.sequence.finish_reason is None]

@@ -233,7 +233,8 @@ class Router:
     def _would_take(self, replica: ReplicaState, sequence: Sequence) -> bool:
         """Whether a slot and pages are all that the replica could lack for the sequence."""
         return (
-            sequence.tier <= self.max_tier(replica)
+            not replica.leaving
+            and sequence.tier <= self.max_tier(replica)
             and not replica.is_busy(sequence.priority)
             and replica.lora_cache.can_admit(sequence)
         )

@@ -23,10 +23,14 @@ class InflightStep:
         # The slot of each sampling row, and the ingresses that the rows belong to.
         self.slots = array(SLOT_TYPE)
         self.spans: list[RowSpan] = []
+        # The first so many rows decode.
+        self.num_decodes = 0
         # Sequences with a chunk in the step; those whose last chunk it is; those that it finishes.
         self.chunks: list[RunningSequence] = []
         self.prefilled: list[RunningSequence] = []
         self.finishing: list[RunningSequence] = []
+        # The tokens of each of `chunks`.
+        self.chunk_lengths: list[int] = []
         # The sequence of each pooled row.
         self.pooled: list[RunningSequence] = []
         self.freed_pixel_tiles = 0

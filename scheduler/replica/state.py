@@ -6,7 +6,7 @@ from ..cache.encoder_cache import EncoderCache
 from ..cache.lora_cache import LoraCache
 from ..cache.manager import KvCacheManager, PrefixMatch
 from ..config import SchedulerConfig
-from ..requests.sequence import TOKEN_BYTES, URGENT, Sequence
+from ..requests.sequence import ORDINARY, TOKEN_BYTES, URGENT, Sequence
 from ..requests.token_log import TokenLog
 from ..requests.waiting import WaitingQueue
 from ..stats import SchedulerStats
@@ -62,11 +62,15 @@ class ReplicaState:
         self.inflight = InflightSteps(config.num_workers, self.monitor.sampling_rank)
         # Sequences with chunks left to schedule, in the order in which they are served.
         self.prefilling: list[RunningSequence] = []
+        # How many of its sequences are of attached batches.
+        self.num_background = 0
 
         # When its workers answered their first step. None before that, and once it has failed.
         self.ready_at: float | None = None
         # Its node is about to go.
         self.draining = False
+        # Since when it is no longer wanted, and only finishes what it has.
+        self.leaving_since: float | None = None
         # It has failed, or is draining while another replica can take its work.
         self.evacuated = False
         # It admits nothing until it holds the right weights, and its caches have been emptied.
@@ -76,7 +80,16 @@ class ReplicaState:
 
     @property
     def usable(self) -> bool:
-        return self.ready_at is not None and not self.evacuated
+        return self.ready_at is not None and not self.evacuated and self.leaving_since is None
+
+    @property
+    def leaving(self) -> bool:
+        return self.leaving_since is not None
+
+    @property
+    def has_left(self) -> bool:
+        """Whether its workers can end with no loss to any request."""
+        return self.leaving and not self.slots.running
 
     @property
     def num_running(self) -> int:
@@ -90,6 +103,18 @@ class ReplicaState:
 
     def set_draining(self, draining: bool) -> None:
         self.draining = draining
+
+    def set_leaving(self, since: float | None) -> None:
+        self.leaving_since = since
+
+    def hand_over(self) -> list[Sequence]:
+        """Removes all sequences, which counts neither as a failover nor as a preemption."""
+        sequences = []
+        for running in list(self.slots.running.values()):
+            self.remove(running)
+            running.sequence.set_tier(ORDINARY if running.sequence.is_background else URGENT)
+            sequences.append(running.sequence)
+        return sequences
 
     def evacuate(self) -> list[Sequence]:
         """Removes all sequences, and admits none until `reopen`."""
@@ -169,6 +194,7 @@ class ReplicaState:
             sequence, slot, lora_slot, tables, num_cached, ends, images, num_workers
         )
         self.slots.add(running)
+        self.num_background += sequence.is_background
         self.prefilling.append(running)
         if len(self.prefilling) > 1:
             self.prefilling.sort(key=lambda running: running.sequence.priority)
@@ -190,6 +216,7 @@ class ReplicaState:
         sequence = running.sequence
         running.mark_removed()
         self.slots.remove(running)
+        self.num_background -= sequence.is_background
         if running.num_prefill_left:
             self.prefilling.remove(running)
         if running.images:
@@ -249,7 +276,10 @@ class ReplicaState:
         prefilling = [each for each in running if each.num_prefill_left]
         prefilling.sort(key=lambda each: each.sequence.priority)
         assert self.prefilling == prefilling, "the wrong sequences are prefilling"
-        assert self.usable or not running, "a replica that does not serve has sequences"
+        may_run = self.ready_at is not None and not self.evacuated
+        assert may_run or not running, "a replica that does not serve has sequences"
+        num_background = sum(each.sequence.is_background for each in running)
+        assert self.num_background == num_background, "attached batches are miscounted"
         assert not (self.has_stale_caches and running), "a sequence runs on stale caches"
         awaited = {each for step in steps for each in (*step.prefilled, *step.finishing)}
         for each in running:

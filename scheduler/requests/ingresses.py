@@ -31,12 +31,12 @@ class IngressRegistry:
         self._ingress_ids = count()
         self._arrivals = count()
 
-    def open(self, serving: bool) -> int:
+    def open(self, healthy: bool) -> int:
         ingress_id = next(self._ingress_ids)
         self.sequences[ingress_id] = {}
         self._partial[ingress_id] = {}
         self._revisions[ingress_id] = -1
-        self.outbox[ingress_id] = ToIngress(serving=serving, state=self._state)
+        self.outbox[ingress_id] = ToIngress(serving=healthy, state=self._state)
         return ingress_id
 
     def close(self, ingress_id: int) -> None:
@@ -52,9 +52,9 @@ class IngressRegistry:
         self.outbox.clear()
         return replies
 
-    def announce(self, serving: bool) -> None:
+    def announce(self, healthy: bool) -> None:
         for ingress_id in self.sequences:
-            self.outbox[ingress_id].serving = serving
+            self.outbox[ingress_id].serving = healthy
 
     def announce_state(self, state: EngineState) -> None:
         self._state = state
@@ -105,7 +105,7 @@ class IngressRegistry:
             self.outbox[sequence.ingress_id].finishes.add(
                 id=sequence.id, reason=reason, message=why
             )
-        self._stats.finishes[reason] += len(sequences)
+        self._count_finishes(sequences[0], reason, len(sequences))
 
     def finish(self, sequence: Sequence, reason: Finish.Reason, now: float, why: str = "") -> None:
         """Closes a sequence that neither runs nor waits in the queue any more."""
@@ -117,7 +117,7 @@ class IngressRegistry:
         if why:
             finish.message = why
         sequence.metrics.record_finish(finish, len(sequence.tokens), self._stats, now)
-        self._stats.finishes[reason] += 1
+        self._count_finishes(sequence, reason, 1)
 
     def check_invariants(self, held: list[Sequence]) -> None:
         """`held` lists the sequences of the queue, the quarantine and all replicas."""
@@ -125,3 +125,7 @@ class IngressRegistry:
         assert len(set(held)) == len(held), "a sequence is in two places"
         assert set(held) == set(self.open_sequences()), "a sequence is lost, or held past its end"
         assert all(each.finish_reason is None for each in held), "a finished sequence is open"
+
+    def _count_finishes(self, sequence: Sequence, reason: Finish.Reason, number: int) -> None:
+        stats = self._stats
+        (stats.background_finishes if sequence.is_background else stats.finishes)[reason] += number

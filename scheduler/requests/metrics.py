@@ -7,10 +7,13 @@ SUCCESSES = (Finish.STOP, Finish.LENGTH)
 
 
 class SequenceMetrics:
-    def __init__(self, age: float, prompt_length: int, has_output: bool, now: float) -> None:
+    def __init__(
+        self, age: float, prompt_length: int, has_output: bool, is_live: bool, now: float
+    ) -> None:
         """`age` is how long the ingress has had the request already."""
         self.arrived_at = now
         self._age = age
+        self._is_live = is_live
         self._prompt_length = prompt_length
         self._came_with_output = has_output
         self.cached_tokens = self._preemptions = self._failovers = 0
@@ -23,7 +26,8 @@ class SequenceMetrics:
         if self._admitted_at is None:
             self._admitted_at = now
             self.cached_tokens = min(num_cached, self._prompt_length)
-            stats.queue_time.observe(now - self.arrived_at)
+            if self._is_live:
+                stats.queue_time.observe(now - self.arrived_at)
             stats.prefix_queries += self._prompt_length
             stats.prefix_hits += self.cached_tokens
 
@@ -33,7 +37,8 @@ class SequenceMetrics:
             # With output from an earlier scheduler, the client had its first token long ago.
             if not self._came_with_output:
                 stats.prompt_tokens += self._prompt_length
-                stats.first_token.observe(self._age + now - self.arrived_at)
+                if self._is_live:
+                    stats.first_token.observe(self._age + now - self.arrived_at)
         if self._gap_start is not None:
             stats.inter_token.observe(now - self._gap_start)
         self._gap_start = now
@@ -61,7 +66,7 @@ class SequenceMetrics:
             finish.cached_tokens = self.cached_tokens
             finish.preemptions = self._preemptions
             finish.failovers = self._failovers
-        if finish.reason in SUCCESSES:
+        if self._is_live and finish.reason in SUCCESSES:
             stats.end_to_end.observe(self._age + now - self.arrived_at)
             stats.prompt_length.observe(self._prompt_length)
             stats.output_length.observe(length - self._prompt_length)

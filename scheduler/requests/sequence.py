@@ -3,6 +3,7 @@
 from array import array
 from hashlib import sha256, shake_128
 
+from ...protos.priorities import is_background
 from ...protos.sampling_pb2 import Sampling
 from ...protos.scheduler_pb2 import MEAN, Request
 from ...protos.shapes_pb2 import Shapes
@@ -37,6 +38,8 @@ class Sequence:
         self.ingress_id = ingress_id
         self.arrival = arrival
         self.priority = group.priority
+        # It is of an attached batch, and not of live traffic.
+        self.is_background = is_background(group.priority)
         self.stop_tokens = frozenset(sampling.stop_tokens[:])
         # Whether it ends with an embedding or a score, and samples nothing.
         self.pools = bool(request.pooling)
@@ -82,7 +85,9 @@ class Sequence:
         self.replica_id: int | None = None
         self.slot: int | None = None
         self.finish_reason: int | None = None
-        self.metrics = SequenceMetrics(request.age_seconds, self.prompt_length, bool(output), now)
+        self.metrics = SequenceMetrics(
+            request.age_seconds, self.prompt_length, bool(output), not self.is_background, now
+        )
 
     @property
     def tokens(self) -> "array[int]":

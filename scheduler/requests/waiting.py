@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 
+from ...protos.priorities import is_background
 from .group import SequenceGroup
 from .sequence import Sequence
 
@@ -72,6 +73,10 @@ class WaitingQueue:
         entry, backlog = self._entries.get(sequence.group), self._backlogs.get(sequence.group)
         is_first = entry is not None and entry[-1] is sequence
         return is_first or (backlog is not None and sequence in backlog.sequences)
+
+    @property
+    def num_background(self) -> int:
+        return sum(n for priority, n in self._num_by_priority.items() if is_background(priority))
 
     def push(self, sequence: Sequence) -> None:
         group, priority = sequence.group, sequence.priority

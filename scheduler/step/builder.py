@@ -50,7 +50,7 @@ class StepBuilder:
         if batch is not None and batch.size:
             grown = self._grow(replica, batch, step)
             replica.micro_batches.schedule(batch, step, inflight)
-        num_tokens = len(inflight.slots)
+        num_tokens = inflight.num_decodes = len(inflight.slots)
         if replica.prefilling and with_tokens:
             num_tokens += self._add_chunks(replica, step, inflight)
         if replica.kv_cache.windows:
@@ -107,7 +107,7 @@ class StepBuilder:
 
     def _add_chunks(self, replica: ReplicaState, step: Step, inflight: InflightStep) -> int:
         """Returns how many tokens they have."""
-        num_decodes = len(inflight.slots)
+        num_decodes = inflight.num_decodes
         runnable = list(map(RunningSequence.num_runnable_tokens, replica.prefilling))
         wanted = min(sum(runnable), self._token_budget - num_decodes)
         if not wanted:
@@ -146,6 +146,7 @@ class StepBuilder:
         step.chunk_slots.append(running.slot)
         step.chunk_lengths.append(length)
         inflight.chunks.append(running)
+        inflight.chunk_lengths.append(length)
         if images := running.images:
             start = running.num_computed_tokens()
             replica.encoder_cache.add_spans(step, images, start, start + length, batch_offset)

@@ -7,8 +7,10 @@ import pytest
 
 from podserve.protos.cache_groups import pages_needed
 from podserve.protos.engine_state_pb2 import EngineState
+from podserve.protos.priorities import BACKGROUND_PRIORITY
 from podserve.protos.scheduler_pb2 import Finish
 from podserve.scheduler.requests import token_log
+from tests.support.simulated_autoscaling import SimulatedAutoscaling
 from tests.support.simulation import Simulation
 from tests.support.standin_model import BROKEN_FILES, make_shapes, with_groups
 from tests.support.traffic import submit_random
@@ -31,7 +33,9 @@ def add_random_groups(shapes, random: Random) -> None:
         owner.num_pages = 1 + round(pages * random.choice([1, 1.5, 3, 20]))
 
 
-def random_deployment(seed, replicas, hybrid=False, bidirectional=False, loras=False) -> Simulation:
+def random_deployment(
+    seed, replicas, hybrid=False, bidirectional=False, loras=False, **config
+) -> Simulation:
     random = Random(seed)
     context, page_size = random.choice([48, 100, 129]), random.choice([1, 3, 4, 16])
     one_request = -(-context // page_size)
@@ -67,6 +71,7 @@ def random_deployment(seed, replicas, hybrid=False, bidirectional=False, loras=F
         step_overhead=random.choice([12, 128]),
         # Long runs submit more than small replicas can serve, and every request must be answered.
         max_queued_requests=1 << 30,
+        **config,
     )
 
 
@@ -141,6 +146,39 @@ def run(seed, replicas, ticks, arrivals, faults, changes=0.0, **kind) -> Counter
     )
 
 
+def run_autoscaled(seed, faults, changes) -> Counter:
+    """Bursts of traffic and lulls, beside an attached batch."""
+    simulation = random_deployment(
+        seed, 2, hybrid=seed % 2, loras=True, rebuild=0.3, leave_timeout=0.2 + seed % 3
+    )
+    scaling = SimulatedAutoscaling(simulation, 0, 4, delay=0.2)
+
+    def each_tick():
+        come_and_go(simulation, 0.3 if simulation.now % 3 < 0.8 else 0.002)
+        if simulation.random.random() < 0.03:
+            simulation.submit([5, 6], 40, priority=BACKGROUND_PRIORITY)
+        disturb(simulation, faults)
+        administer(simulation, changes)
+
+    scaling.run_for(7, each_tick)
+    simulation.change_state(pause=None)
+    scaling.scale_to(4)
+    simulation.finish()
+    failovers = simulation.scheduler.stats.failovers + simulation.scheduler.stats.resumed_requests
+    return simulation.events + Counter(failovers=failovers, zero=scaling.targets.count(0))
+
+
+def test_scaling_changes_no_answer_and_counts_no_failover():
+    seen = sum((run_autoscaled(seed, 0, 0) for seed in range(700, 703)), Counter())
+    assert not seen["failovers"]
+    assert min(seen[name] for name in ("left", "taken back", "zero")) > 1, seen
+
+
+def test_scaling_loses_nothing_to_faults_pauses_and_updates():
+    seen = sum((run_autoscaled(seed, 0.01, 0.005) for seed in range(710, 713)), Counter())
+    assert min(seen[name] for name in ("left", "failovers", "updates")) > 1, seen
+
+
 def test_every_request_ends_exactly_under_random_arrivals_aborts_and_pools():
     seen = sum((run(seed, 1, 120, 0.25, 0) for seed in range(40)), Counter())
     assert min(seen[name] for name in ("preemptions", "cached_tokens", "images")) > 20
@@ -193,3 +231,4 @@ def test_64_replicas_lose_nothing_for_long(seed):
     for small in range(seed * 100, seed * 100 + 25):
         run(small, 1 + small % 3, 300, 0.2, 0.015, hybrid=small % 2, bidirectional=small % 5 < 2)
         run(small, 1 + small % 3, 300, 0.2, 0.015, 0.03, hybrid=small % 2, loras=True)
+        run_autoscaled(small, 0.01, 0.005)

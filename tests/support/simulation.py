@@ -67,7 +67,8 @@ class Simulation:
         self.is_poison = lambda slot: False
         self.delivers_pixels = True
         self._undelivered: list = []
-        self._rebuilds: dict[int, float] = {}
+        # When each replica that starts will be up.
+        self.rebuilds: dict[int, float] = {}
         self._late: list = []
         self._ids, self._epochs, self._ticks = count(1), count(1), count()
         self._num_ingresses = ingresses
@@ -126,6 +127,12 @@ class Simulation:
         self.scheduler.fail_replica(self.scheduler.replicas[id], "killed", self.now)
         self._schedule()
 
+    def remove(self, id: int) -> None:
+        """Ends the workers of a replica that has left, which is all that the scheduler sees."""
+        self.kill(id)
+        del self.rebuilds[id]
+        self.events["left"] += 1
+
     def restart_scheduler(self) -> None:
         config = replace(self.config, first_ticket=1 + self.random.getrandbits(62))
         self.scheduler = Scheduler(config)
@@ -159,8 +166,8 @@ class Simulation:
             self.scheduler.tick(self.now)
             self.scheduler.check_invariants()
         self._schedule()
-        for id in [id for id, due in self._rebuilds.items() if due <= self.now]:
-            del self._rebuilds[id]
+        for id in [id for id, due in self.rebuilds.items() if due <= self.now]:
+            del self.rebuilds[id]
             self.build(id)
 
     def run_for(self, seconds: float) -> None:
@@ -262,7 +269,7 @@ class Simulation:
         for replica, reason in output.failures:
             self.failures.append((replica.id, reason))
             self._late.append((replica, self.hosts.pop(replica.id)))
-            self._rebuilds[replica.id] = self.now + self.rebuild_seconds
+            self.rebuilds[replica.id] = self.now + self.rebuild_seconds
 
     def _read(self, ingress: int, message: ToIngress) -> None:
         if message.HasField("state"):

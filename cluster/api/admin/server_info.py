@@ -29,7 +29,7 @@ def vllm_config(engine_config: EngineConfig) -> dict[str, Any]:
             "pipeline_parallel_size": parallel.num_stages,
             # Trainers take more than 1 to mean that an adapter reaches only one of the replicas.
             "data_parallel_size": 1,
-            "replicas": settings.replicas,
+            "replicas": settings.max_replicas or settings.replicas,
         },
         "scheduler_config": {
             "max_num_seqs": shapes.max_num_seqs,

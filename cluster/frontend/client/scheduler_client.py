@@ -75,7 +75,7 @@ class SchedulerClient:
 
     @property
     def serving(self) -> bool:
-        """Whether the scheduler is there and has a warm replica."""
+        """Whether the scheduler is there and has a warm replica or is on standby."""
         return self._serving.is_set()
 
     @property

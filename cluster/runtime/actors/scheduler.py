@@ -6,7 +6,13 @@ from collections.abc import Sequence
 import ray
 
 from ....protos.engine_state_pb2 import EngineState, LoraAdapter
-from ...scheduler_service.replica_info import Failure, ReplicaInfo, SupervisorInfo
+from ...scheduler_service.replica_info import (
+    Failure,
+    LoadReport,
+    ReplicaInfo,
+    ScalingInfo,
+    SupervisorInfo,
+)
 from .context import DeploymentContext
 from .logs import publish_logs
 
@@ -31,6 +37,7 @@ class SchedulerActor:
         state: EngineState,
         replicas: Sequence[ReplicaInfo],
         lost_with_node: Sequence[tuple[int, int]],
+        scaling: ScalingInfo | None,
         supervisor: SupervisorInfo,
     ) -> None:
         await self.address()
@@ -38,6 +45,7 @@ class SchedulerActor:
             self._service.report_lost_node(replica, epoch)
         self._service.set_supervisor(supervisor)
         self._service.set_state(state)
+        self._service.set_scaling(scaling)
         self._service.set_replicas(replicas)
         self._has_replicas = True
 
@@ -58,6 +66,10 @@ class SchedulerActor:
                 return await self._service.failures()
         except TimeoutError:
             return []
+
+    async def report_load(self) -> LoadReport:
+        await self.address()
+        return self._service.report_load()
 
     async def _start(self) -> str:
         # Only this process needs the scheduler's code; the supervisor imports this module too.

@@ -87,10 +87,15 @@ def start_engine(
     """
     if ray_address is not None:
         settings = settings.model_copy(update={"ray_address": ray_address})
+    autoscales, settings = settings.autoscales, settings.at_max_replicas()
     with configure_and_connect(settings, check) as engine_config, StartupDisplay() as display:
         from .deployment import DeploymentLauncher
 
         display.print_summary(engine_config)
+        if autoscales:
+            display.print(
+                f"Note: A job does not scale, and runs --max-replicas {settings.replicas}."
+            )
         with DeploymentLauncher(engine_config, None, display) as launcher:
             launcher.wait_until_warm()
             display.finish()

@@ -21,7 +21,7 @@ def configure_and_connect(
     settings: Settings, check: Callable[[EngineConfig], None], extra_processes: int = 0
 ) -> Iterator[EngineConfig]:
     """Inside, Ray is connected. `check` is called before the wait for that. Raises StartError."""
-    replicas = 1 if settings.replicas == "auto" else settings.replicas
+    _, replicas = settings.replica_range
     # On a cluster the parallel config depends on the slices that it has.
     private = RaySession(settings.ray_address).is_private
     workers = replicas * make_parallel_config(settings).workers_per_replica if private else 0
@@ -29,7 +29,7 @@ def configure_and_connect(
     if workers > (limit := 16 * (os.cpu_count() or 1)):
         raise StartError(
             f"{workers} workers are too many for this machine, which takes {limit}. Lower "
-            "--replicas, or join a cluster with --ray-address."
+            f"{settings.replicas_flag}, or join a cluster with --ray-address."
         )
     with session:
         session.start()
@@ -58,6 +58,7 @@ def _check_capacity(engine_config: EngineConfig, replicas: int) -> None:
             room = f"room for {placed} of the {replicas} replicas" if placed else "no room"
             raise StartError(
                 f"This machine has {room} on {engine_config.parallel_config}. Change --tpu or "
-                "--replicas, or join a Ray cluster that has the chips with --ray-address."
+                f"{engine_config.settings.replicas_flag}, or join a Ray cluster that has the chips "
+                "with --ray-address."
             )
         taken += chosen

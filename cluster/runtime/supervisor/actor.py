@@ -1,7 +1,8 @@
 """The actor that owns a deployment: its nodes, workers, epochs, engine state and secret.
 
-No request passes through it, so streams go on while Ray restarts it. Its four loops reconcile
-the replicas, keep the scheduler up to date, decide updates of the weights, and end the deployment.
+No request passes through it, so streams go on while Ray restarts it. Its loops reconcile the
+replicas, keep the scheduler up to date, follow the load, decide updates of the weights, and end
+the deployment.
 """
 
 import asyncio
@@ -13,11 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayActorError
 
 from ....protos.engine_state_pb2 import EngineState
 from ...admin.changes import Change, Outcome
-from ...scheduler_service.replica_info import READY, Failure, ReplicaInfo, SupervisorInfo
+from ...scheduler_service.replica_info import (
+    READY,
+    Failure,
+    ReplicaInfo,
+    ScalingInfo,
+    SupervisorInfo,
+)
 from ..actors.context import DeploymentContext
 from ..actors.logs import publish_logs
 from ..actors.registry import detached, remove_deployment, scheduler_name, supervisor_name
@@ -32,6 +39,7 @@ from .replica_manager import ReplicaManager
 logger = logging.getLogger(__name__)
 
 _NODE_POLL_SECONDS = 1.0
+_LOAD_POLL_SECONDS = 1.0
 _LIFETIME_POLL_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 
@@ -74,7 +82,13 @@ class Supervisor:
         self._has_served = self._manager.has_served
         self._has_ingress = False
         self._ingress_error: str | None = None
-        steps = (self._reconcile, self._run_scheduler, self._engine.finish_update)
+        self._scheduler: Any = None
+        steps = (
+            self._reconcile,
+            self._run_scheduler,
+            self._follow_load,
+            self._engine.finish_update,
+        )
         self._loops = [asyncio.create_task(_repeat(step)) for step in steps]
         self._shutdown_task = asyncio.create_task(self._shut_down_when_unused())
 
@@ -120,12 +134,20 @@ class Supervisor:
             async with asyncio.timeout(_NODE_POLL_SECONDS):
                 await self._needs_reconcile.wait()
 
-    def _take_snapshot(self) -> tuple[list[ReplicaInfo], list[tuple[int, int]]]:
-        return self._manager.replica_infos, self._manager.lost_with_node
+    def _take_snapshot(self) -> tuple[list[ReplicaInfo], list[tuple[int, int]], ScalingInfo | None]:
+        manager = self._manager
+        return manager.replica_infos, manager.lost_with_node, manager.scaling_info
+
+    async def _follow_load(self) -> None:
+        await asyncio.sleep(_LOAD_POLL_SECONDS)
+        if self._scheduler is not None and self._manager.needs_load:
+            # `_run_scheduler` sees to a scheduler that is gone.
+            with suppress(RayActorError):
+                self._manager.on_load_report(await self._scheduler.report_load.remote())
 
     async def _run_scheduler(self) -> None:
         """Returns when the scheduler's actor is dead for good."""
-        scheduler = await asyncio.to_thread(self._start_scheduler)
+        scheduler = self._scheduler = await asyncio.to_thread(self._start_scheduler)
         while True:
             try:
                 await self._sync_with(scheduler)
@@ -142,8 +164,9 @@ class Supervisor:
     async def _sync_with(self, scheduler: Any) -> None:
         """Sends the snapshot, then waits for the next one or for failures."""
         self._snapshot_changed.clear()
-        replicas, lost_with_node = self._snapshot
-        await scheduler.update.remote(self._engine.state, replicas, lost_with_node, self._info)
+        replicas, lost_with_node, scaling = self._snapshot
+        state = self._engine.state
+        await scheduler.update.remote(state, replicas, lost_with_node, scaling, self._info)
         self._has_served |= any(info.state == READY for info in replicas)
         failures = asyncio.ensure_future(scheduler.poll_failures.remote())
         changed = asyncio.create_task(self._snapshot_changed.wait())

@@ -61,6 +61,9 @@ class ManagedReplica:
     def mark_draining(self) -> None:
         self._update(draining=True, detail="its node is being drained")
 
+    def set_leaving(self, leaving: bool) -> None:
+        self._update(leaving=leaving)
+
     def start(self, epoch: int, reservation: Reservation, weights: Weights) -> None:
         self.reservation, self.start_weights = reservation, weights
         self._set_progress(LoadProgress())

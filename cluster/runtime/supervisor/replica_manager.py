@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ...scheduler_service.replica_info import READY, Failure, ReplicaInfo
+from ....scheduler.policy.autoscaler import Autoscaler, AutoscalerConfig
+from ...scheduler_service.replica_info import READY, Failure, LoadReport, ReplicaInfo, ScalingInfo
 from ..actors.context import DeploymentContext
 from ..actors.registry import KV_STORE, remove_resources, scheduler_name, supervisor_name
 from ..actors.worker import LoadProgress
@@ -16,6 +17,7 @@ from ..placement.groups import AutoscalerDemand, Reservation
 from ..placement.node_info import NodeInfo
 from ..placement.policy import choose_nodes, describe_shortage
 from .replica import STARTING, WAITING, ManagedReplica
+from .scale_down import choose_surplus
 from .state_manager import EngineStateManager
 from .worker_group import WorkerGroupError
 
@@ -35,6 +37,8 @@ class _SavedState:
     owner: str
     last_epoch: int = 0
     has_served: bool = False
+    # Even with a minimum of 0 one replica starts, which shows whether the model can be served.
+    target: int = 1
     replicas: list[tuple[ReplicaInfo, Reservation | None]] = field(default_factory=list)
 
 
@@ -52,14 +56,13 @@ class ReplicaManager:
     ) -> None:
         self._context, self._engine, self._on_change = context, engine, on_change
         self._parallel_config = context.engine_config.parallel_config
-        replicas = context.engine_config.settings.replicas
-        self._is_auto = replicas == "auto"
-        self._min_replicas = 1 if replicas == "auto" else replicas
+        self._settings = context.engine_config.settings
         self._replicas: dict[int, ManagedReplica] = {}
         self._demand = AutoscalerDemand(self._parallel_config)
         self._ended_epochs: list[_EndedEpoch] = []
         self._remove_drained_at = math.inf
         self._state = _SavedState(context.secret[:8])
+        self._autoscaler = self._new_autoscaler()
         self._state_key = f"{context.name}/replicas"
         self._last_saved = b""
         # (replica, epoch) of recent failures that a lost node caused, and so no request did.
@@ -79,6 +82,18 @@ class ReplicaManager:
     def progress(self) -> dict[int, LoadProgress]:
         return {key: replica.progress for key, replica in self._replicas.items()}
 
+    @property
+    def scaling_info(self) -> ScalingInfo | None:
+        if not self._settings.autoscales:
+            return None
+        autoscaler = self._autoscaler
+        return ScalingInfo(*self._settings.replica_range, self._target, round(autoscaler.load, 2))
+
+    @property
+    def needs_load(self) -> bool:
+        is_scaling = self._settings.autoscales or any(info.leaving for info in self.replica_infos)
+        return is_scaling and self.has_served
+
     def recover(self) -> None:
         """Takes over what an earlier supervisor saved, and removes whatever else it left."""
         name = self._context.name
@@ -86,6 +101,7 @@ class ReplicaManager:
         saved = KV_STORE.get(self._state_key)
         if saved and (state := pickle.loads(saved)).owner == self._state.owner:
             self._state = state
+            self._autoscaler = self._new_autoscaler()
             keep.add(scheduler_name(name))
             logger.warning("The supervisor restarted, and takes its workers back.")
         for info, reservation in self._state.replicas:
@@ -103,6 +119,19 @@ class ReplicaManager:
         if replica and replica.info.epoch == failure.epoch:
             replica.fail(WorkerGroupError(failure.reason))
 
+    def on_load_report(self, report: LoadReport) -> None:
+        for key, epoch in report.left:
+            replica = self._replicas.get(key)
+            if replica and replica.info.leaving and replica.info.epoch == epoch:
+                logger.info("Replica %d has left.", key)
+                self._remove(replica)
+                self._on_change()
+        before, num_ready = self._target, sum(info.state == READY for info in self._staying)
+        target = self._autoscaler.update(report.load, num_ready, time.monotonic())
+        if target != before:
+            logger.info("Scaling from %d to %d replicas.", before, target)
+            self._on_change()
+
     def reconcile(self, nodes: Mapping[str, NodeInfo]) -> None:
         self._state.has_served |= any(info.state == READY for info in self.replica_infos)
         if self.has_served:
@@ -110,6 +139,8 @@ class ReplicaManager:
         for replica in list(self._replicas.values()):
             self._check_nodes(replica, nodes)
             self._handle_error(replica)
+        if not self._is_auto:
+            self._shed_surplus()
         self._remove_drained()
         self._update_lost_with_node(nodes)
         if self.error is None and not self._demand.release_granted():
@@ -120,6 +151,36 @@ class ReplicaManager:
         for replica in list(self._replicas.values()):
             self._remove(replica)
         self._demand.set(0)
+
+    @property
+    def _is_auto(self) -> bool:
+        return self._settings.replicas == "auto"
+
+    @property
+    def _target(self) -> int:
+        return self._autoscaler.target
+
+    @property
+    def _staying(self) -> list[ReplicaInfo]:
+        return [info for info in self.replica_infos if not (info.draining or info.leaving)]
+
+    def _new_autoscaler(self) -> Autoscaler:
+        config = AutoscalerConfig(*self._settings.replica_range, self._settings.scale_down_delay)
+        return Autoscaler(config, self._state.target)
+
+    def _shed_surplus(self) -> None:
+        """Also takes back those that leave, when the target has grown or another has failed."""
+        replicas = [each for each in self._replicas.values() if not each.info.draining]
+        infos = [replica.info for replica in replicas]
+        surplus = choose_surplus(infos, self._target, self._parallel_config)
+        for replica in replicas:
+            key, leaves = replica.info.id, replica.info.id in surplus
+            if leaves and replica.info.state != READY:
+                self._remove(replica)
+            elif leaves != replica.info.leaving:
+                what = "leaves once its requests have ended" if leaves else "is taken back"
+                logger.info("Replica %d %s.", key, what)
+                replica.set_leaving(leaves)
 
     def _check_nodes(self, replica: ManagedReplica, nodes: Mapping[str, NodeInfo]) -> None:
         held = replica.reservation.nodes if replica.reservation else ()
@@ -142,7 +203,9 @@ class ReplicaManager:
         if (error := replica.error) is None:
             return
         self._record_end(replica)
-        if replica.info.draining:
+        if replica.info.leaving:
+            logger.warning("Replica %d failed as it left: %s.", replica.info.id, error)
+        if replica.info.draining or replica.info.leaving:
             self._remove(replica)
             return
         had_wanted_weights = replica.start_weights == self._engine.wanted_weights
@@ -160,7 +223,7 @@ class ReplicaManager:
     def _remove_drained(self) -> None:
         """The last warm replica serves until its successor is warm, or its node goes."""
         draining = [each for each in self._replicas.values() if each.info.draining]
-        has_successor = any(i.state == READY and not i.draining for i in self.replica_infos)
+        has_successor = not self._target or any(info.state == READY for info in self._staying)
         if not (draining and has_successor):
             self._remove_drained_at = math.inf
             return
@@ -186,12 +249,12 @@ class ReplicaManager:
         ]
 
     def _start_replicas(self, nodes: Mapping[str, NodeInfo]) -> None:
-        while self._count_not_draining() < self._min_replicas:
+        while len(self._staying) < self._target:
             self._add()
         for replica in [each for each in self._replicas.values() if each.should_start]:
             if reservation := replica.reservation or self._reserve(nodes):
                 self._start(replica, reservation)
-            elif self._count_not_draining() > self._min_replicas:
+            elif len(self._staying) > self._target:
                 self._remove(replica)
             else:
                 replica.mark_waiting(describe_shortage(self._parallel_config, nodes.values()))
@@ -199,9 +262,6 @@ class ReplicaManager:
         while self._is_auto and self._all_placed() and (reservation := self._reserve(nodes)):
             self._start(self._add(), reservation)
         self._demand.set(sum(info.state == WAITING for info in self.replica_infos))
-
-    def _count_not_draining(self) -> int:
-        return sum(not info.draining for info in self.replica_infos)
 
     def _all_placed(self) -> bool:
         return all(replica.reservation for replica in self._replicas.values())
@@ -233,6 +293,7 @@ class ReplicaManager:
         del self._replicas[replica.info.id]
 
     def _save(self) -> None:
+        self._state.target = self._target
         self._state.replicas = [(each.info, each.reservation) for each in self._replicas.values()]
         if (data := pickle.dumps(self._state)) != self._last_saved:
             KV_STORE.put(self._state_key, data)

@@ -32,11 +32,11 @@ from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.engine_view import EngineView
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.errors import ApiError, overloaded, unavailable
-from podserve.cluster.frontend.request import BACKGROUND_PRIORITY
 from podserve.cluster.images import fetching
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
 from podserve.protos.engine_state_pb2 import EngineState
+from podserve.protos.priorities import BACKGROUND_PRIORITY
 from podserve.worker.files.model_files import ModelFiles
 from tests.support.batches import Bucket, index_input, read_rows, request, write_lines
 from tests.support.models import tiny_model

@@ -243,9 +243,9 @@ def test_a_batch_outlives_its_worker_and_resumes_after_it_is_killed(server, pods
     assert 0 < done < size - 1
     wait_for(lambda: not living_actors(pods, "^job-"), "the killed job's workers to be freed")
 
-    before = server.metric("vllm:request_success_total")
+    before = server.metric("podserve:batch_requests_total")
     assert f"{done} are done already" in finish(pods, "podserve", "batch", "--attach", *files)
-    assert server.metric("vllm:request_success_total") - before == size - done
+    assert server.metric("podserve:batch_requests_total") - before == size - done
     assert output.read_bytes().startswith(kept.rpartition(b"\n")[0])
     rows = read_rows(output)
     assert sorted(row["custom_id"] for row in rows) == list(range(size))

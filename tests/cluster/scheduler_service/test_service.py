@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,10 +17,11 @@ from podserve.cluster.config.parallel import make_parallel_config
 from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.scheduler_service import ingress_stream
 from podserve.cluster.scheduler_service.metrics import METRICS
-from podserve.cluster.scheduler_service.replica_info import ReplicaInfo, WorkerInfo
+from podserve.cluster.scheduler_service.replica_info import ReplicaInfo, ScalingInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
 from podserve.protos.handshake import GRPC_OPTIONS, PROTOCOL
 from podserve.protos.handshake_pb2 import Hello
+from podserve.protos.priorities import BACKGROUND_PRIORITY
 from podserve.protos.scheduler_pb2 import Finish, FromIngress, Request
 from podserve.protos.scheduler_pb2_grpc import SchedulerStub
 from podserve.protos.worker_pb2 import Heartbeat
@@ -316,6 +318,28 @@ async def test_programs_and_weights_are_reported_for_every_worker_through_a_rebu
     await wait_for_programs([15, 21])
     status = await cluster.wait_for_status(lambda status: status["serving"])
     assert [each["weight_bytes"] for each in status["replicas"][0]["workers"]] == [2**33, 2**33 + 1]
+
+
+async def test_scaling_to_zero_is_no_failure_and_attached_batches_count_apart(cluster, caplog):
+    await cluster.start_scheduler()
+    worker, service = await cluster.add_worker(), cluster.service
+    service.set_scaling(ScalingInfo(0, 2, 0, 0.0))
+    service.set_replicas([replace(cluster.replicas[0], leaving=True)])
+    assert service.report_load().left == ((0, 1),)
+    await worker.kill()
+    await service.failures()
+    stream = await cluster.submit(
+        Request(id=1, prompt=[1], priority=BACKGROUND_PRIORITY, max_tokens=1)
+    )
+    status = await cluster.wait_for_status(lambda status: status["batch"]["waiting"])
+    assert (status["serving"], status["standby"], status["waiting"]) == (False, True, 0)
+    assert (status["replicas"][0]["state"], status["failovers"]) == ("leaving", [])
+    metrics = await cluster.metrics()
+    assert metrics["podserve:healthy"] == metrics["podserve:batch_requests_waiting"] == 1
+    assert metrics["vllm:num_requests_waiting"] == metrics["podserve:failovers_total"] == 0
+    assert metrics["podserve:autoscaling_max_replicas"] == 2
+    await stream.read_until(stream.serving)
+    assert stream.serving() == [True] and "failed" not in caplog.text
 
 
 async def test_the_manual_lists_every_metric():

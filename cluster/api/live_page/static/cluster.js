@@ -16,21 +16,35 @@ export function showHealth(text, tone) {
 export function showStatus(status) {
   const { replicas, failovers } = status;
   const ready = replicas.filter((replica) => replica.state === "ready").length;
-  const share = `${ready} of ${plural(replicas.length, "replica")} ready`;
-  if (!status.serving) showHealth(`Not serving · ${share}`, "bad");
+  const wanted = replicas.filter((replica) => replica.state !== "leaving").length;
+  const share = `${ready} of ${plural(wanted, "replica")} ready`;
+  if (status.standby) showHealth(`Standby · ${wanted ? share : "a request starts a replica"}`, "busy");
+  else if (!status.serving) showHealth(`Not serving · ${share}`, "bad");
   else if (status.paused) showHealth(`Paused · ${share}`, "busy");
-  else showHealth(`Serving · ${share}`, ready === replicas.length ? "good" : "busy");
+  else showHealth(`Serving · ${share}`, ready === wanted ? "good" : "busy");
 
   const processes = ["scheduler", "supervisor"]
     .filter((name) => status[name])
     .map((name) => `${name} pid ${status[name].pid} on ${shortId(status[name].node)}`);
-  update(byId("processes"), processes.join(" · "));
+  update(byId("processes"), [...loadFacts(status), ...processes].join(" · "));
 
   const slices = [...Map.groupBy(replicas, placeOf)].map(([place, members]) =>
     element("div", "slice", element("h3", "", place), ...members.map(replicaCard)),
   );
   update(byId("slices"), ...slices);
   update(byId("failovers"), ...failovers.slice(-SHOWN_FAILOVERS).reverse().map(failoverRow));
+}
+
+function loadFacts({ autoscaling, batch }) {
+  const facts = [];
+  if (autoscaling) {
+    const { min_replicas, max_replicas, load } = autoscaling;
+    facts.push(`autoscaling ${min_replicas} to ${max_replicas}, load ${load.toFixed(2)}`);
+  }
+  if (batch.running || batch.waiting) {
+    facts.push(`batches ${batch.running} running, ${batch.waiting} waiting`);
+  }
+  return facts;
 }
 
 function nodesOf(replica) {

@@ -15,9 +15,9 @@ from podserve.cluster.frontend import frontend as frontend_module
 from podserve.cluster.frontend import request_log
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 from podserve.cluster.frontend.errors import ApiError
-from podserve.cluster.frontend.request import BACKGROUND_PRIORITY
 from podserve.protos.engine_state_pb2 import EngineState
 from podserve.protos.handshake_pb2 import Hello
+from podserve.protos.priorities import BACKGROUND_PRIORITY
 from podserve.protos.scheduler_pb2 import Finish, PromptLogprobs
 from tests.support.scripted_scheduler import events_of, score, scripted_ingress, until
 

@@ -1,4 +1,4 @@
-"""When replicas are rebuilt and when a start is given up, with stand-ins for Ray and the clock."""
+"""When replicas are added, removed and rebuilt, with stand-ins for Ray and the clock."""
 
 import asyncio
 from types import SimpleNamespace
@@ -13,9 +13,12 @@ from podserve.cluster.runtime.actors.worker import LoadProgress
 from podserve.cluster.runtime.placement.node_info import NodeInfo
 from podserve.cluster.runtime.supervisor import replica, replica_manager, restart_policy
 from podserve.cluster.runtime.supervisor.worker_group import WorkerGroup, WorkerGroupError
+from podserve.cluster.scheduler_service.replica_info import LoadReport
+from podserve.scheduler.policy.autoscaler import Load
 
 NODES = {"node": NodeInfo("node", {}, {"CPU": 4}, {"CPU": 4})}
 WARM = None
+IDLE, FULL = Load(0, 0, True), Load(2, 5, False)
 
 
 class Deployment:
@@ -33,6 +36,7 @@ class Deployment:
         self.manager = replica_manager.ReplicaManager(
             SimpleNamespace(name="d", secret="s", engine_config=engine_config), self.engine, list
         )
+        self.manager.recover()
         await self.reconcile()
 
     async def reconcile(self, after=0.0):
@@ -45,8 +49,13 @@ class Deployment:
         self.events[self.manager.replica_infos[id].epoch].put_nowait(event)
         await self.reconcile()
 
+    async def report(self, seconds, load, left=()):
+        for _ in range(seconds):
+            self.manager.on_load_report(LoadReport(load, left))
+            await self.reconcile(after=1)
+
     def states(self):
-        return [info.state for info in self.manager.replica_infos]
+        return ["leaving" if info.leaving else info.state for info in self.manager.replica_infos]
 
 
 @pytest_asyncio.fixture
@@ -66,15 +75,24 @@ async def deployment(monkeypatch):
         async def wait_for_death(self):
             raise await deployment.events[self._epoch].get()
 
+        def adopt(self):
+            deployment.events[self._epoch] = asyncio.Queue()
+
         def stop(self):
             pass
 
     monkeypatch.setattr(replica, "WorkerGroup", ScriptedWorkerGroup)
-    monkeypatch.setattr(restart_policy, "time", SimpleNamespace(monotonic=lambda: deployment.now))
-    monkeypatch.setattr(replica_manager.ReplicaManager, "_save", lambda _: None)
+    for module in (restart_policy, replica_manager):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: deployment.now))
+    saved = {}
+    store = SimpleNamespace(get=saved.get, put=saved.__setitem__)
+    monkeypatch.setattr(replica_manager, "KV_STORE", store)
+    monkeypatch.setattr(replica_manager, "remove_resources", lambda *_: None)
+    reservation = replica_manager.Reservation
     monkeypatch.setattr(
-        replica_manager.Reservation, "create", lambda *_: mock.Mock(nodes=("node",))
+        reservation, "create", lambda name, *_: reservation(name, ("node",), 0, None)
     )
+    monkeypatch.setattr(reservation, "release", lambda _: None)
     yield deployment
     deployment.manager.stop()
 
@@ -121,3 +139,48 @@ async def test_a_transient_failure_is_retried_with_back_off_until_the_startup_ti
         assert deployment.states() == ["starting"]
     await deployment.emit(0, error)
     assert deployment.manager.error.endswith("--startup-timeout 200 s: The store answered 503.")
+
+
+async def scale_up(deployment, warm):
+    await deployment.start(min_replicas=0, max_replicas=3, scale_down_delay=10)
+    await deployment.emit(0, WARM)
+    await deployment.report(40, FULL)
+    assert deployment.states() == ["ready", "starting", "starting"]
+    for id in warm:
+        await deployment.emit(id, WARM)
+
+
+@pytest.mark.asyncio
+async def test_a_ready_replica_is_removed_only_once_the_scheduler_says_that_it_has_left(deployment):
+    await scale_up(deployment, warm=[2])
+    await deployment.report(15, IDLE)
+    assert deployment.states() == ["leaving", "leaving"]
+    first, last = deployment.manager.replica_infos
+    await deployment.report(1, IDLE, ((first.id, first.epoch + 9), (last.id, last.epoch)))
+    assert deployment.manager.replica_infos == [first]
+    await deployment.report(1, Load(0, 0.01, False))
+    assert deployment.states() == ["ready"]
+    await deployment.report(1, IDLE, ((first.id, first.epoch),))
+    assert [info.epoch for info in deployment.manager.replica_infos] == [first.epoch]
+
+
+@pytest.mark.asyncio
+async def test_one_that_leaves_takes_the_place_of_one_that_fails(deployment):
+    await scale_up(deployment, warm=[1, 2])
+    await deployment.report(200, Load(0.1, 0, False))
+    assert deployment.states() == ["ready", "leaving", "leaving"]
+    await deployment.emit(0, WorkerGroupError("worker 0 died"))
+    assert deployment.states() == ["ready", "leaving"]
+
+
+@pytest.mark.asyncio
+async def test_a_restarted_supervisor_keeps_its_replicas_for_a_whole_delay(deployment):
+    await scale_up(deployment, warm=[1, 2])
+    await deployment.report(8, IDLE)
+    before = deployment.manager
+    await deployment.start(min_replicas=0, max_replicas=3, scale_down_delay=10)
+    before.stop()
+    await deployment.report(10, IDLE)
+    assert deployment.states() == ["ready"] * 3
+    await deployment.report(2, IDLE)
+    assert deployment.states() == ["leaving"] * 3
