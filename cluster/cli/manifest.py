@@ -53,7 +53,7 @@ def manifest(
     """Print the KubeRay YAML of a deployment. It needs no network and no model files."""
     usual_name = "podserve" if kind == "service" else "podserve-batch"
     config = ManifestConfig(
-        settings,
+        settings.at_max_replicas() if kind == "job" else settings,
         name=usual_name if name is None else name,
         image="podserve:latest" if image is None else image,
         secret=secret,
@@ -75,6 +75,8 @@ def manifest(
         raise StartError(
             "--kind job needs both -i and -o. A service takes neither, nor a batch's other flags."
         )
+    if kind == "job" and settings.autoscales:
+        _warn(f"A job does not scale, and runs --max-replicas {settings.max_replicas}.")
     if image is None:
         _warn(f"No --image was given, so the pods name {config.image}, which is a placeholder.")
 

@@ -86,9 +86,12 @@ class ManifestConfig:
 
     @property
     def slice_count(self) -> int:
-        if self.settings.replicas == "auto":
-            return self.slices or 1
-        return -(-self.settings.replicas // make_parallel_config(self.settings).replicas_per_slice)
+        """The most, with autoscaling."""
+        return self.slices or self._slices_for(self.settings.replica_range[1])
+
+    @property
+    def min_slice_count(self) -> int:
+        return self.slices or self._slices_for(self.settings.replica_range[0])
 
     @property
     def ingress_replicas(self) -> int:
@@ -116,13 +119,23 @@ class ManifestConfig:
             arguments.setdefault("compile_cache", posixpath.join(self.claim_path, "programs"))
         return arguments
 
+    def _slices_for(self, replicas: int) -> int:
+        return -(-replicas // make_parallel_config(self.settings).replicas_per_slice)
+
 
 def _check_settings(settings: Settings) -> None:
     given = settings.model_fields_set
     if settings.tpu is None:
         names = ", ".join(each.name for each in SLICES)
         raise StartError(f"A manifest needs --tpu. Choose from {names}.")
-    make_parallel_config(settings)
+    parallel, tpu = make_parallel_config(settings), find_slice(settings.tpu)
+    chips = parallel.workers_per_replica * parallel.chips_per_worker
+    if settings.autoscales and tpu.hosts > 1 and chips < tpu.chips:
+        raise StartError(
+            f"Autoscaling needs a replica to fill a slice of several hosts, and one takes {chips} "
+            f"of the {tpu.chips} chips of {tpu.name}: Ray's autoscaler would remove idle hosts, "
+            "and with them the slice. Choose a smaller --tpu, or use --replicas."
+        )
     if "model" not in given:
         raise StartError("A manifest needs MODEL: a hub name, or a URL such as gs://BUCKET/model.")
     if settings.revision and re.match(r"/|(?!hf:)\w+://", settings.model):

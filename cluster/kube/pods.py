@@ -9,6 +9,7 @@ from typing import Any
 
 from ..config.settings import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from ..runtime.environment import SERVE_VARIABLES
+from ..runtime.placement.node_info import TPU_TYPE
 from .config import ManifestConfig
 
 Json = dict[str, Any]
@@ -22,6 +23,8 @@ _HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265}
 # The notice that a spot node gives its pods.
 _SPOT_SECONDS = 15
 _JOB_DRAIN_SECONDS = 30
+# The supervisor has waited for --scale-down-delay already. This only bridges a replica's rebuild.
+_IDLE_SLICE_SECONDS = 60
 # CPUs and GiB for each chip. They fit the leanest machine type of each generation, with room left
 # for Kubernetes and its daemons.
 _SHARE_OF_HOST = {"v5e": (20, 36), "v5p": (40, 90), "v6e": (20, 136), "tpu7x": (44, 190)}
@@ -52,7 +55,10 @@ def service_cluster(config: ManifestConfig, serve_digest: str) -> Json:
     _keep_out_of_service(tpu["template"])
     # Serve may build the application on any node, and the build refuses to go without a key.
     _give_api_key(tpu["template"], config)
-    cluster = _cluster(head, [_ingress_group(config), tpu])
+    ingress = _ingress_group(config)
+    cluster = _cluster(head, [ingress, tpu])
+    if config.settings.autoscales:
+        _add_autoscaler(cluster, ingress, tpu, config)
     if config.redis_address:
         cluster["gcsFaultToleranceOptions"] = {
             "redisAddress": config.redis_address,
@@ -93,6 +99,22 @@ def _cluster(head: Json, workers: list[Json]) -> Json:
         "headGroupSpec": {"rayStartParams": _NO_CPUS, "template": head},
         "workerGroupSpecs": workers,
     }
+
+
+def _add_autoscaler(cluster: Json, ingress: Json, tpu: Json, config: ManifestConfig) -> None:
+    """Ray's autoscaler adds a slice for a replica that waits, and removes one that none holds."""
+    cluster["enableInTreeAutoscaling"] = True
+    cluster["autoscalerOptions"] = {
+        # The first version takes no notice of the labels that a placement group asks for.
+        "version": "v2",
+        "idleTimeoutSeconds": _IDLE_SLICE_SECONDS,
+        "securityContext": _container_security(),
+    }
+    # An ingress pod looks idle to Ray whenever its Serve replica restarts.
+    ingress["minReplicas"] = ingress["replicas"]
+    tpu["replicas"] = tpu["minReplicas"] = config.min_slice_count
+    # A host finds this label itself, but the autoscaler must know it before there is any host.
+    tpu["labels"] = {TPU_TYPE: config.tpu.ray_type}
 
 
 def _group(name: str, replicas: int, hosts: int, ray_start: Json, pod: Json) -> Json:
@@ -155,7 +177,7 @@ def _pod(config: ManifestConfig, role: str, resources: Json) -> Json:
         "name": role,
         "image": config.image,
         "resources": resources,
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": _container_security(),
     }
     spec: Json = {
         "containers": [container],
@@ -172,6 +194,10 @@ def _pod(config: ManifestConfig, role: str, resources: Json) -> Json:
         spec["serviceAccountName"] = config.service_account
     labels = {"app.kubernetes.io/instance": config.name, "app.kubernetes.io/component": role}
     return {"metadata": {"labels": labels}, "spec": spec}
+
+
+def _container_security() -> Json:
+    return {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
 def _ray_pod(config: ManifestConfig, role: str, resources: Json, drain_seconds: int) -> Json:

@@ -84,6 +84,27 @@ def test_every_shape_passes_kuberays_strict_schemas(tpu):
         validator(resource["kind"]).validate(resource)
 
 
+def test_autoscaling_passes_the_schema_and_moves_tpu_slices_alone():
+    resource = manifest("m", "--tpu=v6e-8", "-tp", 2, "--min-replicas", 5, "--max-replicas", 13)
+    validator("RayService").validate(resource)
+    assert resource["spec"]["rayClusterConfig"]["enableInTreeAutoscaling"]
+    groups, keys = groups_of(resource), ("minReplicas", "replicas", "maxReplicas")
+    assert [groups["tpu"][key] for key in keys] == [2, 2, 4]
+    assert [groups["ingress"][key] for key in keys] == [2, 2, 2]
+    assert parse_settings(serve_config(resource)["applications"][0]["args"]).replica_range == (
+        5,
+        13,
+    )
+
+
+def test_a_job_runs_the_most_replicas_from_its_start(monkeypatch, capsys):
+    job = manifest("m", "--tpu", "v6e-8", "--min-replicas", 0, "--max-replicas", 3, *JOB)
+    assert "A job does not scale" in capsys.readouterr().err
+    *_, settings = batch_call(job["spec"]["entrypoint"], monkeypatch)
+    assert (groups_of(job)["tpu"]["replicas"], settings.replicas) == (3, 3)
+    assert "enableInTreeAutoscaling" not in job["spec"]["rayClusterSpec"]
+
+
 def test_the_strict_schemas_refuse_a_misspelt_field():
     resource = manifest("a/model", "--tpu", "v6e-8")
     container_of(groups_of(resource)["tpu"])["volumeMount"] = []
@@ -226,6 +247,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
         ("--tpu v6e-8 --ray-address auto", "--ray-address"),
         ("--tpu v6e-8 --download-dir models", "absolute"),
         ("--tpu v6e-8 --slices 2", "--replicas auto"),
+        ("--tpu v6e-16 -tp 4 --max-replicas 8", "takes 4 of the 16 chips"),
         ("--tpu v6e-8 --kind job -i gs://b/in", "both -i and -o"),
         ("--tpu v6e-8 -i gs://b/in -o gs://b/out", "takes neither"),
         ("--tpu v6e-8 --retry-errors", "other flags"),
