@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..protos.shapes_pb2 import Shapes
 
 
-@dataclass(frozen=True)
+@dataclass
 class SchedulerConfig:
     shapes: Shapes
     num_stages: int = 1
@@ -26,6 +26,20 @@ class SchedulerConfig:
     pixel_budget_tiles: int = 64
     # Pixels for an earlier scheduler may still arrive, so tickets must differ from its own.
     first_ticket: int = 1
+
+    def set_limits(
+        self,
+        *,
+        max_queued_requests: int,
+        step_timeout: float,
+        compile_timeout: float,
+        recovery_timeout: float,
+        leave_timeout: float,
+    ) -> None:
+        """These alone change while a scheduler runs, so its parts keep no copy of them."""
+        self.max_queued_requests = max_queued_requests
+        self.step_timeout, self.compile_timeout = step_timeout, compile_timeout
+        self.recovery_timeout, self.leave_timeout = recovery_timeout, leave_timeout
 
     @property
     def num_workers(self) -> int:

@@ -2,9 +2,11 @@
 
 import gc
 import secrets
+from typing import Any
 
 from ...scheduler.config import SchedulerConfig
 from ..config.engine import EngineConfig
+from ..config.settings import Settings
 
 # What a step costs beyond its bucket, in tokens. On a CPU that is the fixed work of a step. A TPU
 # reads its weights in the time that it needs for a few hundred tokens, so there a small step is
@@ -22,15 +24,21 @@ def scheduler_config(engine_config: EngineConfig) -> SchedulerConfig:
         num_stages=parallel_config.num_stages,
         hosts_per_stage=parallel_config.hosts_per_stage,
         async_scheduling=settings.async_scheduling,
-        max_queued_requests=settings.max_queued_requests,
-        step_timeout=settings.step_timeout,
-        compile_timeout=max(settings.startup_timeout, settings.step_timeout),
-        recovery_timeout=settings.recovery_timeout,
-        leave_timeout=settings.shutdown_timeout,
         step_overhead=_STEP_OVERHEAD[parallel_config.device],
         pixel_budget_tiles=_PIXEL_BUDGET_BYTES // (3 * vision.tile_size**2) if vision else 0,
         first_ticket=1 + secrets.randbits(62),
+        **scheduler_limits(settings),
     )
+
+
+def scheduler_limits(settings: Settings) -> dict[str, Any]:
+    return {
+        "max_queued_requests": settings.max_queued_requests,
+        "step_timeout": settings.step_timeout,
+        "compile_timeout": max(settings.startup_timeout, settings.step_timeout),
+        "recovery_timeout": settings.recovery_timeout,
+        "leave_timeout": settings.shutdown_timeout,
+    }
 
 
 def collect_garbage_rarely() -> None:

@@ -18,7 +18,8 @@ from ...protos.worker_pb2 import FromWorker
 from ...scheduler.replica.state import ReplicaState
 from ...scheduler.scheduler import Scheduler
 from ..config.engine import EngineConfig
-from .config import scheduler_config
+from ..config.settings import Settings
+from .config import scheduler_config, scheduler_limits
 from .ingress_stream import IngressStream
 from .metrics import render_metrics
 from .replica_info import READY, Failure, LoadReport, ReplicaInfo, ScalingInfo, SupervisorInfo
@@ -86,6 +87,11 @@ class SchedulerService:
 
     def set_supervisor(self, supervisor: SupervisorInfo) -> None:
         self._supervisor = supervisor
+
+    def set_settings(self, settings: Settings) -> None:
+        """Takes those that may change while the workers stay."""
+        self._scheduler.config.set_limits(**scheduler_limits(settings))
+        self._model = settings.served_names[0]
 
     def set_scaling(self, scaling: ScalingInfo | None) -> None:
         """None without autoscaling. Call it before the `set_replicas` that follows from it."""

@@ -50,6 +50,7 @@ class Quarantine:
         ingresses: IngressRegistry,
         stats: SchedulerStats,
     ) -> None:
+        self._config = config
         self._replicas = replicas
         self._queue = queue
         self._router = router
@@ -57,7 +58,6 @@ class Quarantine:
         self._stats = stats
         # A crash may lie this many tokens beyond the last one that came back.
         self._margin = config.max_inflight_steps + 1
-        self._rebuild_timeout = config.recovery_timeout / 2
 
         # Those that wait for their retry, the one that is being retried, and the replica for that.
         self.suspects: list[Suspect] = []
@@ -207,7 +207,8 @@ class Quarantine:
         replica = self._replica if self._replica is not None and self._replica.usable else None
         crash = self._last_crash
         any_crashed = any(each.fingerprint in self._history.crashes for each in self.suspects)
-        if any_crashed and crash is not None and now - crash.time < self._rebuild_timeout:
+        rebuild_timeout = self._config.recovery_timeout / 2
+        if any_crashed and crash is not None and now - crash.time < rebuild_timeout:
             replica = self._usable(crash.failure_id[0])
         elif replica is None:
             usable = [each for each in self._replicas.values() if each.usable]

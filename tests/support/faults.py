@@ -1,6 +1,8 @@
 """What the fault tests share: requests that use every kind of state, and views of the status."""
 
 import contextlib
+import os
+import signal
 import time
 
 import pytest
@@ -95,6 +97,18 @@ def wait_until_ready(server: Server, count: int) -> list[dict]:
 
 def wait_for_health(server: Server, code: int) -> None:
     wait_for(lambda: server.get("/health").status_code == code, f"/health to be {code}")
+
+
+def restart(server: Server, part: str) -> None:
+    """Kills the scheduler or the supervisor, and waits until the new one is in touch."""
+    pid = server.status()[part]["pid"]
+    os.kill(pid, signal.SIGKILL)
+
+    def is_back():
+        response = server.get("/status")
+        return response.ok and (response.json()["supervisor"] and response.json()[part]["pid"])
+
+    wait_for(lambda: is_back() not in (pid, None, False), f"a new {part}")
 
 
 def busiest(server: Server) -> dict:

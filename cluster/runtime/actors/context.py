@@ -12,9 +12,20 @@ from ....protos.handshake_pb2 import Hello
 from ....worker.files.serialization import deserialize_files
 from ...config.engine import EngineConfig
 from ...config.http_settings import HTTP_ONLY
+from ...config.settings import SCALING_FIELDS
 
-# These change the ingress alone, so new values keep the warm workers.
-_HTTP_SETTINGS = {*HTTP_ONLY, "disable_log_requests"}
+# No worker reads these, so new values keep the warm workers. Any other setting replaces them.
+NOT_OF_WORKERS = {
+    # The ingress's.
+    *HTTP_ONLY,
+    *("disable_log_requests", "served_model_name", "allowed_media_domains", "seed"),
+    *("chat_template", "default_chat_template_kwargs"),
+    *("tool_call_parser", "enable_auto_tool_choice", "reasoning_parser"),
+    *("generation_config", "override_generation_config"),
+    # The scheduler's and the supervisor's.
+    *("max_queued_requests", "step_timeout", "startup_timeout", "recovery_timeout"),
+    *("replicas", *SCALING_FIELDS),
+}
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,8 @@ class DeploymentContext:
 
 
 def deployment_name(application: str, engine_config: EngineConfig) -> str:
-    """Another model, revision or flag gives another name, and so other workers."""
-    settings = engine_config.settings.model_dump(mode="json", exclude=_HTTP_SETTINGS)
+    """Another model, revision or flag of the workers gives another name, and so other workers."""
+    settings = engine_config.settings.model_dump(mode="json", exclude=NOT_OF_WORKERS)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     digest.update(engine_config.hello("").SerializeToString(deterministic=True))
     digest.update(b"".join(adapter.digest for adapter in engine_config.loras))

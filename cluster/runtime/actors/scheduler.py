@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import ray
 
 from ....protos.engine_state_pb2 import EngineState, LoraAdapter
+from ...config.settings import Settings
 from ...scheduler_service.replica_info import (
     Failure,
     LoadReport,
@@ -14,6 +15,7 @@ from ...scheduler_service.replica_info import (
     SupervisorInfo,
 )
 from .context import DeploymentContext
+from .current_config import with_current_config
 from .logs import publish_logs
 
 _POLL_SECONDS = 10.0
@@ -24,7 +26,7 @@ class SchedulerActor:
 
     def __init__(self, context: DeploymentContext) -> None:
         publish_logs()
-        self._context = context
+        self._context = with_current_config(context)
         self._start_task: asyncio.Task[str] | None = None
         self._has_replicas = False
 
@@ -34,6 +36,7 @@ class SchedulerActor:
 
     async def update(
         self,
+        settings: Settings,
         state: EngineState,
         replicas: Sequence[ReplicaInfo],
         lost_with_node: Sequence[tuple[int, int]],
@@ -44,6 +47,7 @@ class SchedulerActor:
         for replica, epoch in lost_with_node:
             self._service.report_lost_node(replica, epoch)
         self._service.set_supervisor(supervisor)
+        self._service.set_settings(settings)
         self._service.set_state(state)
         self._service.set_scaling(scaling)
         self._service.set_replicas(replicas)

@@ -63,6 +63,8 @@ class Ingress:
             self._app, self._frontend = built
             self._client = self._frontend.client
             if deployment_name is None:
+                # Only now, so that a config with which no ingress can start changes nothing.
+                await self._supervisor.reconfigure.remote(engine_config)
                 await self._wait_for_warm_up()
         except Exception as error:
             self._heartbeat_task.cancel()

@@ -18,6 +18,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayActorError
 
 from ....protos.engine_state_pb2 import EngineState
 from ...admin.changes import Change, Outcome
+from ...config.engine import EngineConfig
 from ...scheduler_service.replica_info import (
     READY,
     Failure,
@@ -26,6 +27,7 @@ from ...scheduler_service.replica_info import (
     SupervisorInfo,
 )
 from ..actors.context import DeploymentContext
+from ..actors.current_config import save_engine_config, with_current_config
 from ..actors.logs import publish_logs
 from ..actors.registry import detached, remove_deployment, scheduler_name, supervisor_name
 from ..actors.scheduler import SchedulerActor
@@ -70,7 +72,7 @@ def start_supervisor(context: DeploymentContext) -> Any:
 class Supervisor:
     async def __init__(self, context: DeploymentContext) -> None:
         publish_logs()
-        self._context = context
+        self._context = context = with_current_config(context)
         self._info = SupervisorInfo(os.getpid(), ray.get_runtime_context().get_node_id())
         self._needs_reconcile, self._snapshot_changed = asyncio.Event(), asyncio.Event()
         self._engine = recover_state_manager(context, self._snapshot_changed.set)
@@ -109,6 +111,14 @@ class Supervisor:
 
     async def apply(self, call_id: str, change: Change) -> Outcome:
         return await self._engine.apply(call_id, change)
+
+    async def reconfigure(self, engine_config: EngineConfig) -> None:
+        """From an ingress that Serve has started, whose config gives the same workers."""
+        save_engine_config(self._context, engine_config)
+        self._context = with_current_config(self._context)
+        self._manager.reconfigure(self._context)
+        self._engine.set_update_timeout(engine_config.settings.startup_timeout)
+        self._snapshot_changed.set()
 
     async def heartbeat(self, serving: bool) -> bool:
         """From an ingress. False tells it to stop, since a newer version needs the nodes."""
@@ -165,8 +175,10 @@ class Supervisor:
         """Sends the snapshot, then waits for the next one or for failures."""
         self._snapshot_changed.clear()
         replicas, lost_with_node, scaling = self._snapshot
-        state = self._engine.state
-        await scheduler.update.remote(state, replicas, lost_with_node, scaling, self._info)
+        settings, state = self._context.engine_config.settings, self._engine.state
+        await scheduler.update.remote(
+            settings, state, replicas, lost_with_node, scaling, self._info
+        )
         self._has_served |= any(info.state == READY for info in replicas)
         failures = asyncio.ensure_future(scheduler.poll_failures.remote())
         changed = asyncio.create_task(self._snapshot_changed.wait())

@@ -37,8 +37,7 @@ class ManagedReplica:
         self.error: WorkerGroupError | None = None
         self._context = context
         self._on_change = on_change
-        self._startup_timeout = context.engine_config.settings.startup_timeout
-        self._restarts = RestartPolicy(self._startup_timeout)
+        self._restarts = RestartPolicy(context.engine_config.settings.startup_timeout)
         self._task: asyncio.Task[None] | None = None
 
     @property
@@ -54,6 +53,10 @@ class ManagedReplica:
         """Of the actors and the placement group that it holds."""
         workers = WorkerGroup(self._context, self.info.epoch).names if self.has_workers else []
         return workers + ([self.reservation.name] if self.reservation else [])
+
+    def set_startup_timeout(self, seconds: float) -> None:
+        """A start that is under way keeps its deadline."""
+        self._restarts.startup_timeout = seconds
 
     def mark_waiting(self, shortage: str) -> None:
         self._update(state=WAITING, detail=f"waits for {shortage}")
@@ -131,11 +134,12 @@ class ManagedReplica:
             self.fail(WorkerGroupError(f"{type(error).__name__}: {error}"))
 
     async def _warm_up(self, workers: WorkerGroup) -> None:
+        timeout = self._restarts.startup_timeout
         try:
-            async with asyncio.timeout(self._startup_timeout):
+            async with asyncio.timeout(timeout):
                 infos = await workers.warm_up(self._set_progress)
         except TimeoutError:
-            reason = f"it was not warm after --startup-timeout {self._startup_timeout:g} s"
+            reason = f"it was not warm after --startup-timeout {timeout:g} s"
             raise WorkerGroupError(reason) from None
         self._update(state=READY, workers=infos, progress="")
 

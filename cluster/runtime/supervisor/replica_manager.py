@@ -113,6 +113,20 @@ class ReplicaManager:
         remove_resources(name, keep)
         self._save()
 
+    def reconfigure(self, context: DeploymentContext) -> None:
+        """Takes the counts and timeouts of a config that gives the same workers."""
+        before, self._settings = self._settings, context.engine_config.settings
+        self._context = context
+        if self._settings.startup_timeout != before.startup_timeout:
+            # A first start that was given up may succeed now.
+            self.error = None
+            for replica in self._replicas.values():
+                replica.set_startup_timeout(self._settings.startup_timeout)
+        self._state.target = max(self._target, len(self._staying))
+        if (autoscaler := self._new_autoscaler()).config != self._autoscaler.config:
+            self._autoscaler = autoscaler
+        self._on_change()
+
     def on_failure(self, failure: Failure) -> None:
         """From the scheduler, which finds hung workers."""
         replica = self._replicas.get(failure.replica)

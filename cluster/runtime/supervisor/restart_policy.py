@@ -15,7 +15,7 @@ class RestartPolicy:
     """The failures of one replica, and what follows from them."""
 
     def __init__(self, startup_timeout: float) -> None:
-        self._startup_timeout = startup_timeout
+        self.startup_timeout = startup_timeout
         # Epochs in a row that never served, or only for a moment.
         self._failures = 0
         self._ready_since: float | None = None
@@ -62,7 +62,7 @@ class RestartPolicy:
 
     def reason_to_give_up(self, error: WorkerGroupError) -> str | None:
         """After `on_failure`: why another attempt is pointless, if no replica has served yet."""
-        reason, limit = str(error).rstrip("."), self._startup_timeout
+        reason, limit = str(error).rstrip("."), self.startup_timeout
         if error.refused:
             return str(error)
         if self._failed_starts >= _MAX_FIRST_STARTS:

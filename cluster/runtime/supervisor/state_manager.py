@@ -67,6 +67,9 @@ class EngineStateManager:
         """Those that a worker starts on."""
         return self.state.next_weights if self._is_updating else self.state.weights
 
+    def set_update_timeout(self, seconds: float) -> None:
+        self._update_timeout = seconds
+
     async def engine_state(self) -> EngineState:
         return self.state
 

@@ -75,3 +75,51 @@ def test_changed_flags_get_new_workers_even_without_a_spare_slice(cluster):
         cluster.wait_until_empty()
     for host in hosts:
         cluster.remove_node(host)
+
+
+@pytest.mark.long
+def test_settings_that_shape_no_worker_restart_none(cluster, tmp_path):
+    port = free_port()
+    server = Server(f"http://127.0.0.1:{port}", "", api_key="sesame")
+    args = faults.SMALL | {"model": str(tiny_model()), "device": "cpu", "max_num_seqs": 1}
+    cluster.start_serve(port)
+    cluster.deploy(args | {"served_model_name": "old"})
+    wait_until_serving(cluster, server, "old")
+    first, scheduler = pids(wait_until_ready(server, 1)), server.status()["scheduler"]
+    references = faults.undisturbed(server, [faults.SEEDED])
+
+    (tmp_path / "keys").write_text("sesame")
+    args |= {"served_model_name": "new", "api_key_file": str(tmp_path / "keys")}
+    args |= {"chat_template": "Q: {{ messages[0].content }}", "tool_call_parser": "hermes"}
+    args |= {"max_queued_requests": 1, "step_timeout": 45, "recovery_timeout": 800}
+    with rigged(cluster, "slow"):
+        stream = Stream(server, faults.SEEDED).wait_until_flowing()
+        cluster.deploy(args | {"replicas": 2})
+        wait_until_serving(cluster, server, "new")
+    faults.assert_unchanged([stream], references)
+    both = pids(wait_until_ready(server, 2))
+    assert first < both and server.status()["scheduler"] == scheduler
+    assert server.http.get(f"{server.url}/status", headers={"authorization": ""}).status_code == 401
+    tokens = server.post("/tokenize", messages=[{"role": "user", "content": "Hi"}]).json()["tokens"]
+    assert server.post("/detokenize", tokens=tokens).json()["prompt"] == "Q: Hi"
+
+    def check_settings():
+        assert (pids(wait_until_ready(server, 2)), server.status()["model"]) == (both, "new")
+        with rigged(cluster, "slow"):
+            streams = [Stream(server, PLAIN).wait_until_flowing() for _ in range(2)]
+            streams.append(Stream(server, PLAIN))
+            wait_for(lambda: server.status()["waiting"], "a full queue")
+            assert "--max-queued-requests is 1" in server.post("/v1/completions", **PLAIN).text
+        assert all(stream.join().is_complete for stream in streams)
+
+    check_settings()
+    faults.restart(server, "supervisor")
+    faults.restart(server, "scheduler")
+    check_settings()
+
+    cluster.deploy(args | {"served_model_name": "last"})
+    wait_until_serving(cluster, server, "last")
+    assert pids(wait_until_ready(server, 1)) == first
+    assert server.status()["failovers"] == []
+    cluster.shut_down_serve()
+    cluster.wait_until_empty()

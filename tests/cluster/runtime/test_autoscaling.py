@@ -1,13 +1,11 @@
 """Load adds and removes replicas on a Ray cluster, and no client can tell."""
 
-import os
-import signal
 import threading
 
 import pytest
 
 from tests.support import faults
-from tests.support.faults import SEEDED, replicas, rigged, wait_for, wait_until_ready
+from tests.support.faults import SEEDED, replicas, restart, rigged, wait_for, wait_until_ready
 from tests.support.launcher import flags, podserve
 from tests.support.models import tiny_model
 from tests.support.streams import Stream
@@ -37,17 +35,6 @@ class Clients:
     def _run(self, server, body):
         while not self._stop.is_set():
             self.streams.append(Stream(server, body).join())
-
-
-def restart(server, part):
-    pid = server.status()[part]["pid"]
-    os.kill(pid, signal.SIGKILL)
-
-    def is_back():
-        response = server.get("/status")
-        return response.ok and (response.json()["supervisor"] and response.json()[part]["pid"])
-
-    wait_for(lambda: is_back() not in (pid, None, False), f"a new {part}")
 
 
 def test_load_takes_it_from_1_to_3_replicas_and_back_and_from_0(cluster):
