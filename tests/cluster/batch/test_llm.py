@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from podserve.cluster import llm
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.llm import LLM, RequestError, StartError
+from tests.support.adapters import tiny_adapter
 from tests.support.batches import stand_in_engine
 from tests.support.models import tiny_model
 
@@ -24,7 +25,8 @@ def model(monkeypatch):
             return portal.wrap_async_context_manager(stand_in_engine(build_engine_config(settings)))
 
         monkeypatch.setattr(llm, "start_engine", start)
-        with LLM.start(tiny_model(), max_num_seqs=2, max_model_len=64) as started:
+        lora = {"enable_lora": True, "lora_modules": f"tuned={tiny_adapter(tiny_model(), 1)}"}
+        with LLM.start(tiny_model(), max_num_seqs=2, max_model_len=64, **lora) as started:
             yield started
 
 
@@ -37,6 +39,11 @@ def test_replies_are_in_order_and_a_refused_one_spoils_no_other(model):
     assert refused.status == 400
     with pytest.raises(RequestError, match=r"prompts\[2\]: .*64"):
         _ = refused.text
+
+
+def test_the_option_model_names_an_adapter(model):
+    tuned, unknown = (model.generate(["x"], max_tokens=1, model=name)[0] for name in ("tuned", "y"))
+    assert (tuned.body["model"], unknown.status) == ("tuned", 404)
 
 
 async def test_chat_takes_extra_fields_and_works_under_a_running_loop(model):

@@ -236,6 +236,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
         ("--tpu v6e-12", "Choose from v6e-1, v6e-4, v6e-8, v6e-16,"),
         ("--tpu v6e-16 -tp 8", "--tensor-parallel-size 8"),
         ("--tpu v6e-8 --api-key hunter2", "Secret"),
+        ("--tpu v6e-8 --enable-admin-api --admin-key hunter2", "admin-key of the Secret"),
         ("--tpu v6e-8 --redis-address redis://:hunter2@redis:6379", "redis-password"),
         (f"--tpu v6e-8 --name {'n' * 48}", "at most 47"),
         ("--tpu v6e-8 --name Llama_3", "lower-case"),
@@ -386,3 +387,13 @@ def test_the_shutdown_timeout_is_how_long_every_pod_may_drain():
     for group in groups_of(resource).values():
         assert group["template"]["spec"]["terminationGracePeriodSeconds"] == 55
         assert "45" in container_of(group)["lifecycle"]["preStop"]["exec"]["command"][-1].split()
+
+
+def test_the_pods_that_have_the_api_key_wait_for_the_admin_key_too():
+    groups = groups_of(manifest("m", "--tpu=v6e-8", "--enable-admin-api")).values()
+    variables = [{each["name"]: each for each in container_of(group)["env"]} for group in groups]
+    keys = [each["PODSERVE_ADMIN_KEY"] for each in variables if "PODSERVE_API_KEY" in each]
+    references = [key["valueFrom"]["secretKeyRef"] for key in keys]
+    assert {(each["key"], each.get("optional", False)) for each in references} == {
+        ("admin-key", False)
+    }

@@ -13,7 +13,7 @@ from tests.support import faults
 from tests.support.adapters import adapted_logprobs, tiny_adapter
 from tests.support.faults import pids, replicas, wait_for, wait_until_ready
 from tests.support.launcher import launch
-from tests.support.models import tiny_model
+from tests.support.models import UNOPTIMIZED, tiny_model
 from tests.support.ray_cluster import rigging
 from tests.support.streams import Stream
 
@@ -67,7 +67,7 @@ def test_every_part_comes_back_with_the_present_adapters_and_weights(tmp_path):
     adapters = {"base": None, "first": tiny_adapter(old, 1), "second": tiny_adapter(old, 2, r=8)}
     with launch(
         launched,
-        env={"PODSERVE_ADMIN_KEY": "none", **rigging(tmp_path)},
+        env={"PODSERVE_ADMIN_KEY": "none", **rigging(tmp_path), **UNOPTIMIZED},
         **faults.SMALL,
         served_model_name="base",
         enable_lora=True,
