@@ -54,11 +54,12 @@ class Real:
 
     async def __serve_build_asgi_app__(self) -> Any:
         from podserve.cluster.api.app import build_app
+        from podserve.cluster.api.deployments import Deployment, DeploymentRouter
         from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
         from podserve.cluster.frontend.frontend import Frontend
 
         client = SchedulerClient(self._engine_config.hello(SECRET), self._locate)
-        return build_app(Frontend(self._engine_config, client))
+        return build_app(DeploymentRouter(Deployment(Frontend(self._engine_config, client))))
 
     async def _locate(self) -> str:
         return self._address

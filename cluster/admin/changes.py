@@ -61,3 +61,11 @@ class EngineControl(Protocol):
     async def apply(self, call_id: str, change: Change) -> Outcome:
         """Returns once all parts act on the outcome. A repeated `call_id` changes nothing more."""
         ...
+
+    async def start_profile(self, location: str | None) -> None:
+        """On every worker that is ready. Raises StartError."""
+        ...
+
+    async def stop_profile(self) -> list[str]:
+        """Returns where each worker's profile is. Raises StartError."""
+        ...

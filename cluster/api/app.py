@@ -1,4 +1,4 @@
-"""The application: its middleware, its errors, and the routes of its state."""
+"""The application: its routes, its middleware and its errors."""
 
 import contextlib
 import functools
@@ -12,45 +12,41 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from ..admin.changes import EngineControl
 from ..config.engine import EngineConfig
 from ..frontend import request_log
-from ..frontend.errors import ApiError, unavailable
-from ..frontend.frontend import Frontend
+from ..frontend.errors import ApiError
 from .admin.protocol import ADMIN_ROUTES
 from .admin.routes import add_admin_routes
+from .deployments import DeploymentRouter
 from .docs_page import docs_page
 from .http.access import AccessMiddleware, record_of
 from .http.bodies import BodyReader
 from .http.reply_counts import ReplyCountMiddleware
-from .http.responses import error_response, json_response, route_of
+from .http.responses import error_response, route_of
 from .live_page.routes import add_live_page
 from .openai.routes import add_openai_routes
 from .openapi import describe_api
 from .routes import add_model_routes
-from .serving import Serving
+from .state_routes import add_state_routes
 
 if TYPE_CHECKING:
     from .tracing.spans import RequestTracer
 
-_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
-
-def build_app(
-    frontend: Frontend, control: EngineControl | None = None, *, sends_id: bool = True
-) -> FastAPI:
-    """The application opens the frontend's client when it starts, and closes both when it stops.
+def build_app(router: DeploymentRouter, *, sends_id: bool = True) -> FastAPI:
+    """The application opens the frontends' clients when it starts, and closes all when it stops.
 
     Turn `sends_id` off behind a proxy that puts x-request-id on requests and replies itself.
     """
-    settings = frontend.engine_config.settings
-    tracer = _start_tracer(frontend.engine_config)
+    engine_config = router.current.frontend.engine_config
+    settings, tracer = engine_config.settings, _start_tracer(engine_config)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        frontend.client.start()
+        for deployment in router.deployments:
+            deployment.frontend.client.start()
         yield
-        await frontend.close()
+        await router.close()
         if tracer:
             await tracer.close()
 
@@ -62,16 +58,16 @@ def build_app(
         docs_url=None,
         redoc_url=None,
     )
-    bodies = BodyReader(frontend.max_body_bytes)
-    add_model_routes(app, Serving(frontend), bodies, tracer)
-    add_openai_routes(app, frontend, bodies)
-    _add_state(app, frontend)
-    add_live_page(app, frontend.engine_config)
+    bodies = BodyReader(max(each.frontend.max_body_bytes for each in router.deployments))
+    add_model_routes(app, router, bodies, tracer)
+    add_openai_routes(app, router, bodies)
+    add_state_routes(app, router)
+    add_live_page(app, router)
     app.add_route("/docs", docs_page, include_in_schema=False)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
-    if control is not None and settings.enable_admin_api:
-        add_admin_routes(app, frontend.engine_config, control, bodies)
+    if router.current.control is not None and settings.enable_admin_api:
+        add_admin_routes(app, router, bodies)
     app.state.sends_id = sends_id
     app.add_middleware(AccessMiddleware, settings=settings, sends_id=sends_id)
     # Outside the check of keys, since a browser's preflight request carries no key.
@@ -84,7 +80,11 @@ def build_app(
             allow_credentials=settings.allow_credentials,
             expose_headers=["x-request-id", "retry-after"],
         )
-    app.add_middleware(ReplyCountMiddleware, routes=app.routes, count=frontend.client.count_reply)
+
+    def count_reply(route: str, status: int) -> None:
+        router.primary.frontend.client.count_reply(route, status)
+
+    app.add_middleware(ReplyCountMiddleware, routes=app.routes, count=count_reply)
     app.openapi = functools.cache(lambda: describe_api(app, bool(settings.api_keys)))
     _route_request_log(not settings.disable_log_requests)
     return app
@@ -96,30 +96,6 @@ def _start_tracer(engine_config: EngineConfig) -> "RequestTracer | None":
     from .tracing.spans import RequestTracer
 
     return RequestTracer(endpoint, engine_config.served_names[0])
-
-
-def _add_state(app: FastAPI, frontend: Frontend) -> None:
-    client = frontend.client
-
-    @app.get("/health", summary="200 if a replica is warm or a request starts one, else 503")
-    async def health() -> Response:
-        if frontend.draining:
-            raise unavailable("The server is shutting down.")
-        if not client.serving:
-            raise unavailable("No replica is serving. /status says why.")
-        return json_response({"status": "ok"})
-
-    @app.get("/status", summary="The scheduler, the replicas and their load")
-    async def status() -> Response:
-        return Response((await client.describe()).status_json, media_type="application/json")
-
-    @app.get("/metrics", summary="The whole cluster's metrics, for Prometheus")
-    async def metrics() -> Response:
-        return Response((await client.describe()).metrics_text, media_type=_PROMETHEUS_TEXT)
-
-    @app.get("/version", summary="podserve's version")
-    async def show_version() -> Response:
-        return json_response({"version": app.version})
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -58,6 +58,13 @@ def print_status(status: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
+    _print_deployment(console, status)
+    for other in status.get("other_deployments", ()):
+        console.print()
+        _print_deployment(console, other)
+
+
+def _print_deployment(console: Console, status: dict[str, Any]) -> None:
     replicas = status["replicas"]
     processes = " ".join(
         f"{name.title()}: pid {process['pid']} on node {process['node'][:8]}."
@@ -71,6 +78,8 @@ def print_status(status: dict[str, Any]) -> None:
         f"{processes}",
         soft_wrap=True,
     )
+    if rollout := status.get("rollout"):
+        console.print(f"Deployment {status['deployment']}: {rollout['detail']}", soft_wrap=True)
     if scaling := status.get("autoscaling"):
         console.print(
             "Autoscaling from {min_replicas} to {max_replicas} replicas: the load is {load:.2f}, "

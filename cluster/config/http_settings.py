@@ -15,4 +15,5 @@ HTTP_ONLY = (
     "enable_admin_api",
     "admin_key",
     "allowed_weights_path",
+    "profile_dir",
 )

@@ -311,7 +311,7 @@ class Settings(BaseModel):
     )
 
     enable_admin_api: bool = _flag(
-        False, _ADMIN, "Open the routes that load adapters, pause, and update the weights."
+        False, _ADMIN, "Open the routes that load adapters, pause, update the weights and profile."
     )
     admin_key: Annotated[list[SecretStr], values.api_keys] = _flag(
         [], _ADMIN, "Keys that open those routes, and all others.", ADMIN_KEY_VARIABLE
@@ -321,6 +321,13 @@ class Settings(BaseModel):
         _ADMIN,
         "The folders, URLs and hub names (hf://ORG) under which those routes may read.",
         "none",
+        repr=False,
+    )
+    profile_dir: Text | None = _flag(
+        None,
+        _ADMIN,
+        "The folder, or URL such as gs://, to which /stop_profile writes.",
+        "~/.cache/podserve/profiles on each worker's host",
         repr=False,
     )
 

@@ -1,6 +1,7 @@
 """What the supervisor and the scheduler tell each other about replicas."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ...scheduler.policy.autoscaler import Load
 
@@ -8,9 +9,19 @@ READY = "ready"
 
 
 @dataclass(frozen=True)
+class RolloutInfo:
+    """A deployment's part in a rolling update."""
+
+    state: Literal["incoming", "outgoing", "failed"]
+    detail: str
+
+
+@dataclass(frozen=True)
 class SupervisorInfo:
     pid: int
     node: str
+    deployment: str
+    rollout: RolloutInfo | None = None
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,12 @@ class Autoscaler:
         """Smoothed, in replicas."""
         return self._running + self._waiting
 
+    def keep(self, replicas: int) -> None:
+        """Counts as a need of so many replicas at this moment."""
+        need = self.config.clamp(replicas)
+        self.target = max(self.target, need)
+        self._record_need(need)
+
     def update(self, load: Load | None, num_ready: int, now: float) -> int:
         """Returns the target. A `load` of None is one that says nothing, as that of a pause."""
         last, self._last_report = self._last_report, None if load is None else now
@@ -95,10 +101,12 @@ class Autoscaler:
         if load.waiting > _SMALL_QUEUE:
             # Replicas that are down or yet to start show in no load, and are needed all the same.
             need = max(need, self.target)
-        needs = self._needs
-        while needs and needs[-1][1] <= need:
-            needs.pop()
-        needs.append((self._time, need))
-        while self._time - needs[0][0] > self.config.scale_down_delay:
-            needs.popleft()
-        return needs[0][1]
+        self._record_need(need)
+        while self._time - self._needs[0][0] > self.config.scale_down_delay:
+            self._needs.popleft()
+        return self._needs[0][1]
+
+    def _record_need(self, need: int) -> None:
+        while self._needs and self._needs[-1][1] <= need:
+            self._needs.pop()
+        self._needs.append((self._time, need))

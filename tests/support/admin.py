@@ -7,6 +7,7 @@ import copy
 import httpx2
 
 from podserve.cluster.api.app import build_app
+from podserve.cluster.api.deployments import Deployment, DeploymentRouter
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
@@ -14,6 +15,7 @@ from podserve.cluster.frontend.frontend import Frontend
 from podserve.cluster.runtime.supervisor.state_manager import EngineStateManager, SavedEngineState
 from podserve.cluster.scheduler_service.replica_info import READY, ReplicaInfo, WorkerInfo
 from podserve.cluster.scheduler_service.service import SchedulerService
+from podserve.protos.errors import StartError
 from podserve.protos.worker_pb2 import FromWorker, LoraLoaded
 from tests.support.scripted_scheduler import PATIENCE
 from tests.support.standin_worker import ConstantModel, StandInWorker
@@ -100,6 +102,12 @@ class AdminDeployment:
     async def apply(self, call_id, change):
         return await _repeated(lambda: self.manager.apply(call_id, change), self._supervisor_calls)
 
+    async def start_profile(self, location):
+        raise StartError("A stand-in worker has no device.")
+
+    async def stop_profile(self):
+        raise StartError("A stand-in worker has no device.")
+
     async def wait_until_applied(self, revision):
         calls = self._scheduler_calls
         return await _repeated(lambda: self.scheduler.wait_until_applied(revision), calls)
@@ -139,7 +147,9 @@ async def _repeated(call, calls):
 async def admin_deployment(model, **settings):
     given = {"model": str(model), "enable_admin_api": True, "served_model_name": "base"}
     deployment = AdminDeployment(build_engine_config(parse_settings(given, settings)))
-    transport = httpx2.ASGITransport(build_app(deployment.frontend, deployment))
+    transport = httpx2.ASGITransport(
+        build_app(DeploymentRouter(Deployment(deployment.frontend, deployment)))
+    )
     async with (
         deployment.worker,
         httpx2.AsyncClient(transport=transport, base_url="http://localhost") as deployment.http,

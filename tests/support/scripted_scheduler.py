@@ -12,6 +12,7 @@ import orjson
 import uvicorn
 
 from podserve.cluster.api.app import build_app
+from podserve.cluster.api.deployments import Deployment, DeploymentRouter
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
@@ -178,7 +179,9 @@ async def scripted_ingress(model, **settings) -> AsyncIterator[Ingress]:
     port = listener.getsockname()[1]
     # A test that holds the loop past the keep-alive would see its next request's connection close.
     timeouts = {"timeout_graceful_shutdown": 1, "timeout_keep_alive": 3600}
-    config = uvicorn.Config(build_app(frontend), log_config=None, **timeouts)
+    config = uvicorn.Config(
+        build_app(DeploymentRouter(Deployment(frontend))), log_config=None, **timeouts
+    )
     server = uvicorn.Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:

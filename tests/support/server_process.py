@@ -12,6 +12,7 @@ from pathlib import Path
 import uvicorn
 
 from podserve.cluster.api.app import build_app
+from podserve.cluster.api.deployments import Deployment, DeploymentRouter
 from podserve.cluster.config.engine import EngineConfig, build_engine_config
 from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
@@ -49,7 +50,7 @@ async def run(engine_config: EngineConfig, workers: dict, ready: Path) -> None:
         return address
 
     link = SchedulerClient(engine_config.hello(SECRET), locate)
-    app = build_app(Frontend(engine_config, link))
+    app = build_app(DeploymentRouter(Deployment(Frontend(engine_config, link))))
     listener = socket.create_server((HOST, 0), backlog=2048)
     # asyncio leaves Nagle's delay on for a socket that it did not make.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

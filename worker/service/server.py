@@ -24,6 +24,7 @@ from ...protos.worker_pb2 import (
 )
 from ...protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from ..backend.device import Device
+from ..backend.profiler import Profiler
 from ..config import WorkerConfig
 from ..runner.model_runner import ModelRunner
 from ..runner.pixels import Pixels, PixelStore
@@ -46,6 +47,7 @@ class WorkerServer(WorkerServicer):
 
     def __init__(self, config: WorkerConfig, hello: Hello, epoch: int, bind_host: str) -> None:
         self._config, self._hello, self._epoch = config, hello, epoch
+        self.profiler = Profiler()
         self._pixels = PixelStore()
         self._receiver = PipelineReceiver(config.dtype)
         self._loop: StepLoop | None = None

@@ -13,6 +13,7 @@ UPDATE_WEIGHTS_ROUTE = "/update_weights_from_disk"
 ADMIN_ROUTES = (
     *(LOAD_LORA_ROUTE, UNLOAD_LORA_ROUTE, UPDATE_WEIGHTS_ROUTE, "/weight_info"),
     *("/pause", "/resume", "/is_paused", "/reset_prefix_cache", "/server_info"),
+    *("/start_profile", "/stop_profile"),
 )
 
 _Location = Annotated[str, Field(min_length=1, max_length=4096)]

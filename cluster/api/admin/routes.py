@@ -2,7 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -16,6 +17,7 @@ from ...admin.allowed_paths import AllowedPaths
 from ...admin.checkpoints import read_checkpoint
 from ...config.engine import EngineConfig, read_lora
 from ...frontend.errors import ApiError, unavailable
+from ..deployments import DeploymentRouter
 from ..http.bodies import BodyReader
 from ..http.responses import json_response
 from ..schema.fields import RequestBody
@@ -26,10 +28,8 @@ from .server_info import vllm_config
 _PAUSE_MODES = {"abort": EngineState.ABORT, "wait": EngineState.WAIT, "keep": EngineState.KEEP}
 
 
-def add_admin_routes(
-    app: FastAPI, engine_config: EngineConfig, control: changes.EngineControl, bodies: BodyReader
-) -> None:
-    admin = _AdminRoutes(engine_config, control, bodies)
+def add_admin_routes(app: FastAPI, router: DeploymentRouter, bodies: BodyReader) -> None:
+    admin = _AdminRoutes(router, bodies)
     app.post(protocol.LOAD_LORA_ROUTE, summary="Load an adapter")(admin.load_lora_adapter)
     app.post(protocol.UNLOAD_LORA_ROUTE, summary="Unload an adapter")(admin.unload_lora_adapter)
     app.post(protocol.UPDATE_WEIGHTS_ROUTE, summary="Replace the weights")(admin.update_weights)
@@ -39,14 +39,25 @@ def add_admin_routes(
     app.get("/is_paused", summary="Whether generation is paused")(admin.is_paused)
     app.post("/reset_prefix_cache", summary="Forget cached prefixes")(admin.reset_prefix_cache)
     app.get("/server_info", summary="The settings, in vLLM's form")(admin.server_info)
+    app.post("/start_profile", summary="Start a device profile")(admin.start_profile)
+    app.post("/stop_profile", summary="Stop the profile, and write it")(admin.stop_profile)
 
 
 class _AdminRoutes:
-    def __init__(
-        self, engine_config: EngineConfig, control: changes.EngineControl, bodies: BodyReader
-    ) -> None:
-        self._config, self._control, self._bodies = engine_config, control, bodies
-        self._allowed = AllowedPaths(engine_config.settings.allowed_weights_path)
+    def __init__(self, router: DeploymentRouter, bodies: BodyReader) -> None:
+        self._router, self._bodies = router, bodies
+        self._settings = router.current.frontend.engine_config.settings
+        self._allowed = AllowedPaths(self._settings.allowed_weights_path)
+
+    @property
+    def _config(self) -> EngineConfig:
+        return self._router.primary.frontend.engine_config
+
+    @property
+    def _control(self) -> changes.EngineControl:
+        control = self._router.primary.control
+        assert control is not None
+        return control
 
     async def load_lora_adapter(self, request: Request) -> Response:
         body = await self._body(request, protocol.LoadLoraRequest)
@@ -96,7 +107,10 @@ class _AdminRoutes:
         return json_response({"status": "paused"})
 
     async def resume(self) -> Response:
-        await self._apply(changes.Resume())
+        """Also during a rolling update, or the old deployment's requests could not finish."""
+        for deployment in self._router.deployments:
+            if deployment.control is not None:
+                await deployment.control.apply(uuid.uuid4().hex, changes.Resume())
         return json_response({"status": "resumed"})
 
     async def is_paused(self) -> Response:
@@ -112,11 +126,23 @@ class _AdminRoutes:
         is_json = _query(request, protocol.ServerInfoQuery).config_format == "json"
         return json_response({"vllm_config": config if is_json else str(config)})
 
+    async def start_profile(self) -> Response:
+        with _as_api_error():
+            await self._control.start_profile(self._settings.profile_dir)
+        return json_response({"status": "started"})
+
+    async def stop_profile(self) -> Response:
+        with _as_api_error():
+            profiles = await self._control.stop_profile()
+        return json_response({"status": "stopped", "profiles": profiles})
+
     async def _body[Schema: RequestBody](self, request: Request, schema: type[Schema]) -> Schema:
         async with self._bodies.read(request) as raw:
             return await asyncio.to_thread(validate, schema, raw)
 
     async def _apply(self, change: changes.Change) -> changes.Outcome:
+        if self._router.is_rolling:
+            raise unavailable("A rolling update is under way. Try again when it has ended.")
         outcome = await self._control.apply(uuid.uuid4().hex, change)
         if outcome.error is not None:
             raise ApiError(outcome.error)
@@ -124,8 +150,14 @@ class _AdminRoutes:
 
 
 async def _check[Result](read: Callable[[], Result], param: str) -> Result:
-    try:
+    with _as_api_error(param):
         return await asyncio.to_thread(read)
+
+
+@contextmanager
+def _as_api_error(param: str | None = None) -> Iterator[None]:
+    try:
+        yield
     except TransientStartError as error:
         raise unavailable(str(error)) from None
     except StartError as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 
-from ...config.engine import EngineConfig
+from ..deployments import DeploymentRouter
 from ..http.responses import json_response
 
 _MEDIA_TYPES = {
@@ -35,12 +35,13 @@ _HEADERS = {
 }
 
 
-def add_live_page(app: FastAPI, engine_config: EngineConfig) -> None:
+def add_live_page(app: FastAPI, router: DeploymentRouter) -> None:
     for route, file in PAGE_FILES.items():
         app.add_route(route, _file_endpoint(file), include_in_schema=False)
 
     @app.get("/ui/config", include_in_schema=False)
     async def config() -> Response:
+        engine_config = router.primary.frontend.engine_config
         return json_response(
             {
                 "model": engine_config.served_names[0],

@@ -1,6 +1,7 @@
 """A copy of the launch's tokenizer and configs, for the parts that start after an update.
 
-An update replaces only the weights, and a trainer may then delete the checkpoint of the launch.
+A trainer may delete the checkpoint of the launch once it has updated the weights, and the model of
+a rolling update may take its place.
 """
 
 import pickle

@@ -43,7 +43,7 @@ def find_supervisor(deployment: str) -> Any | None:
 
 
 def set_current_deployment(application: str, deployment: str) -> None:
-    """Makes `deployment` the application's current version."""
+    """The application's other deployments then give way to this one."""
     KV_STORE.put(f"current/{application}", deployment.encode())
 
 
@@ -57,19 +57,32 @@ def served_deployments() -> dict[str, str]:
     return {name: name.rpartition("@")[0] for name in sorted(names) if "@" in name}
 
 
-def serving_context() -> DeploymentContext:
-    """The context of the one podserve that serves on this cluster. Raises StartError."""
+def other_deployments(application: str, deployment: str) -> list[str]:
     served = served_deployments()
-    current = [name for name in served if current_deployment(served[name]) == name]
-    if len(current) > 1:
-        names = " and ".join(served[name] for name in current)
+    return [name for name in served if served[name] == application and name != deployment]
+
+
+def serving_context() -> DeploymentContext:
+    """The context of the one podserve that serves on this cluster. Raises StartError.
+
+    During a rolling update that is the new deployment, once it has served.
+    """
+    served = served_deployments()
+    if len(applications := sorted(set(served.values()))) > 1:
+        names = " and ".join(applications)
         raise StartError(f"Several podserves serve on this Ray cluster: {names}.")
-    if current and (supervisor := find_supervisor(current[0])) is not None:
-        with suppress(RayError):
-            return ray.get(supervisor.context.remote(), timeout=120)
-    raise StartError(
-        "No podserve serves on this Ray cluster. Start one with `podserve serve --detach`."
-    )
+    found: dict[tuple[bool, bool], DeploymentContext] = {}
+    for name, application in served.items():
+        if (supervisor := find_supervisor(name)) is not None:
+            with suppress(RayError):
+                calls = [supervisor.status.remote(), supervisor.context.remote()]
+                status, context = ray.get(calls, timeout=120)
+                found[status.has_served, current_deployment(application) == name] = context
+    if not found:
+        raise StartError(
+            "No podserve serves on this Ray cluster. Start one with `podserve serve --detach`."
+        )
+    return found[max(found)]
 
 
 def engine_state(deployment: str) -> EngineState:

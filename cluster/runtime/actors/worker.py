@@ -79,6 +79,12 @@ class WorkerActor:
             self._next_stage = address
             await asyncio.to_thread(self._server.connect_next, address)
 
+    async def start_profile(self, location: str | None, name: str) -> None:
+        await asyncio.to_thread(self._server.profiler.start, location, name)
+
+    async def stop_profile(self) -> str | None:
+        return await asyncio.to_thread(self._server.profiler.stop)
+
     async def wait_forever(self) -> None:
         """Never returns, so the call fails at the moment when Ray finds this actor dead."""
         await asyncio.Event().wait()

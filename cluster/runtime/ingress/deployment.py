@@ -29,6 +29,8 @@ def bind_ingress(
         graceful_shutdown_timeout_s=engine_config.settings.shutdown_timeout,
         health_check_period_s=3,
         max_constructor_retry_count=3,
+        # The old ingresses serve until the new ones are ready, and for good if those fail.
+        max_surge_percent=100,
         logging_config={"enable_access_log": False},
     )
     return deployment.bind(engine_config, deployment_name)

@@ -15,9 +15,10 @@ from ..actors.context import DeploymentContext
 from ..actors.logs import follow_logs
 from ..actors.registry import remove_deployment, set_current_deployment
 from ..gcs_watch import exit_without_gcs
-from ..supervisor.actor import DeploymentStatus, start_supervisor
+from ..supervisor.actor import start_supervisor
 from ..supervisor.lifetime import take_lease
 from ..supervisor.replica import STARTING
+from ..supervisor.status import DeploymentStatus
 from .display import StartupDisplay
 from .interrupts import raise_if_interrupted
 

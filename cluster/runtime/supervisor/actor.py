@@ -1,8 +1,8 @@
 """The actor that owns a deployment: its nodes, workers, epochs, engine state and secret.
 
 No request passes through it, so streams go on while Ray restarts it. Its loops reconcile the
-replicas, keep the scheduler up to date, follow the load, decide updates of the weights, and end
-the deployment.
+replicas, keep the scheduler up to date, follow the load, decide updates of the weights, give way
+to a successor, and end the deployment.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -31,35 +31,21 @@ from ..actors.current_config import save_engine_config, with_current_config
 from ..actors.logs import publish_logs
 from ..actors.registry import detached, remove_deployment, scheduler_name, supervisor_name
 from ..actors.scheduler import SchedulerActor
-from ..actors.worker import LoadProgress
 from ..placement.nodes import control_placement, read_nodes
 from .engine_control import recover_state_manager
 from .lifetime import DeploymentLifetime
-from .replica import WAITING
+from .profiling import start_profile, stop_profile
 from .replica_manager import ReplicaManager
+from .rollout_control import RolloutControl
+from .status import DeploymentStatus, HeartbeatReply
 
 logger = logging.getLogger(__name__)
 
 _NODE_POLL_SECONDS = 1.0
 _LOAD_POLL_SECONDS = 1.0
+_ROLLOUT_POLL_SECONDS = 1.0
 _LIFETIME_POLL_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class DeploymentStatus:
-    replicas: tuple[ReplicaInfo, ...]
-    progress: dict[int, LoadProgress]
-    # Why the deployment cannot start.
-    error: str | None
-    # Some replica has been warm, and the scheduler has been told.
-    has_served: bool
-    # An ingress has seen the scheduler serve.
-    has_ingress: bool
-
-    @property
-    def is_waiting_for_nodes(self) -> bool:
-        return bool(self.replicas) and all(info.state == WAITING for info in self.replicas)
 
 
 def start_supervisor(context: DeploymentContext) -> Any:
@@ -73,7 +59,8 @@ class Supervisor:
     async def __init__(self, context: DeploymentContext) -> None:
         publish_logs()
         self._context = context = with_current_config(context)
-        self._info = SupervisorInfo(os.getpid(), ray.get_runtime_context().get_node_id())
+        node = ray.get_runtime_context().get_node_id()
+        self._info = SupervisorInfo(os.getpid(), node, context.name)
         self._needs_reconcile, self._snapshot_changed = asyncio.Event(), asyncio.Event()
         self._engine = recover_state_manager(context, self._snapshot_changed.set)
         self._manager = ReplicaManager(context, self._engine, self._needs_reconcile.set)
@@ -85,10 +72,12 @@ class Supervisor:
         self._has_ingress = False
         self._ingress_error: str | None = None
         self._scheduler: Any = None
+        self._rollout = RolloutControl(context, self._manager, self._status)
         steps = (
             self._reconcile,
             self._run_scheduler,
             self._follow_load,
+            self._follow_rollout,
             self._engine.finish_update,
         )
         self._loops = [asyncio.create_task(_repeat(step)) for step in steps]
@@ -98,13 +87,7 @@ class Supervisor:
         return self._context
 
     async def status(self) -> DeploymentStatus:
-        return DeploymentStatus(
-            replicas=tuple(self._manager.replica_infos),
-            progress=self._manager.progress,
-            error=self._manager.error or self._ingress_error,
-            has_served=self._has_served,
-            has_ingress=self._has_ingress,
-        )
+        return self._status()
 
     async def engine_state(self) -> EngineState:
         return self._engine.state
@@ -112,27 +95,50 @@ class Supervisor:
     async def apply(self, call_id: str, change: Change) -> Outcome:
         return await self._engine.apply(call_id, change)
 
+    async def start_profile(self, location: str | None) -> None:
+        await start_profile(self._context, self._manager.replica_infos, location)
+
+    async def stop_profile(self) -> list[str]:
+        return await stop_profile(self._context, self._manager.replica_infos)
+
     async def reconfigure(self, engine_config: EngineConfig) -> None:
         """From an ingress that Serve has started, whose config gives the same workers."""
         save_engine_config(self._context, engine_config)
         self._context = with_current_config(self._context)
+        self._ingress_error = None
         self._manager.reconfigure(self._context)
         self._engine.set_update_timeout(engine_config.settings.startup_timeout)
         self._snapshot_changed.set()
 
-    async def heartbeat(self, serving: bool) -> bool:
-        """From an ingress. False tells it to stop, since a newer version needs the nodes."""
-        self._has_ingress |= serving
-        return self._lifetime.heartbeat()
+    async def heartbeat(self, sender: str, is_serving: bool, is_used: bool) -> HeartbeatReply:
+        """From an ingress of `sender`. `is_used`: it has requests, or may send some."""
+        self._has_ingress |= is_serving
+        self._lifetime.heartbeat()
+        if is_used:
+            self._rollout.on_use()
+        status = self._status()
+        return HeartbeatReply(self._rollout.admits(sender), status.num_ready, status.error)
 
     async def on_ingress_failure(self, reason: str) -> None:
-        """Fails a launcher's start. Without a launcher, Serve reports the failure and retries."""
-        if self._lifetime.is_leased and not self._has_ingress:
+        """Fails the first start. Serve may try again, but a launcher does not."""
+        if not self._has_ingress and (self._lifetime.is_leased or not self._has_served):
             self._ingress_error = self._ingress_error or reason
 
     async def detach(self) -> None:
         """Lets the deployment outlive its launcher."""
         self._lifetime.release_lease()
+
+    def _status(self) -> DeploymentStatus:
+        return DeploymentStatus(
+            name=self._context.name,
+            parallel_config=self._context.engine_config.parallel_config,
+            replicas=tuple(self._manager.replica_infos),
+            target=self._manager.wanted_replicas,
+            progress=self._manager.progress,
+            error=self._manager.error or self._ingress_error,
+            has_served=self._has_served,
+            has_ingress=self._has_ingress,
+        )
 
     async def _reconcile(self) -> None:
         self._manager.reconcile(await asyncio.to_thread(read_nodes))
@@ -154,6 +160,13 @@ class Supervisor:
             # `_run_scheduler` sees to a scheduler that is gone.
             with suppress(RayActorError):
                 self._manager.on_load_report(await self._scheduler.report_load.remote())
+
+    async def _follow_rollout(self) -> None:
+        await self._rollout.update(self._context.engine_config.settings.shutdown_timeout)
+        if (rollout := self._rollout.rollout.info) != self._info.rollout:
+            self._info = replace(self._info, rollout=rollout)
+            self._snapshot_changed.set()
+        await asyncio.sleep(_ROLLOUT_POLL_SECONDS)
 
     async def _run_scheduler(self) -> None:
         """Returns when the scheduler's actor is dead for good."""
@@ -210,7 +223,9 @@ class Supervisor:
             remove_deployment(self._context.name, from_supervisor=True)
 
     async def _has_ended(self) -> bool:
-        failed = self._manager.error is not None
+        if self._rollout.is_replaced:
+            return True
+        failed = self._status().error is not None
         try:
             return await asyncio.to_thread(self._lifetime.has_ended, failed)
         except Exception as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ray.exceptions import ActorDiedError, RayActorError
+from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 
 from ....protos.engine_state_pb2 import EngineState, LoraAdapter
 from ...admin.changes import Change, Outcome
@@ -45,9 +45,17 @@ class RemoteEngineControl:
     async def apply(self, call_id: str, change: Change) -> Outcome:
         return await self._call(self._supervisor.apply.remote(call_id, change))
 
+    async def start_profile(self, location: str | None) -> None:
+        await self._call(self._supervisor.start_profile.remote(location))
+
+    async def stop_profile(self) -> list[str]:
+        return await self._call(self._supervisor.stop_profile.remote())
+
     async def _call(self, call: Any) -> Any:
         try:
             return await call
+        except RayTaskError as error:
+            raise error.cause from None
         except ActorDiedError:
             raise unavailable("The server is shutting down.") from None
 

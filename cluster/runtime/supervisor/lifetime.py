@@ -1,20 +1,18 @@
 """For how long a deployment may keep its nodes.
 
 Its actors are detached, so Ray never ends them. The supervisor does, when the launcher's process
-is gone, the Serve application is deleted, or another version of it has taken over.
+is gone, the Serve application is deleted, or another deployment has replaced it.
 """
 
 import time
-from typing import Any
 
-import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
 
 from ..actors.context import DeploymentContext
-from ..actors.registry import KV_STORE, current_deployment, find_supervisor
+from ..actors.registry import KV_STORE
 
 HEARTBEAT_SECONDS = 2.0
-_HEARTBEAT_TIMEOUT_SECONDS = 5 * HEARTBEAT_SECONDS
+HEARTBEAT_TIMEOUT_SECONDS = 5 * HEARTBEAT_SECONDS
 
 
 def take_lease() -> PlacementGroup:
@@ -27,7 +25,6 @@ class DeploymentLifetime:
         self._context = context
         self._lease = None if KV_STORE.get(f"{context.name}/detached") else context.lease
         self._last_heartbeat = None if self._lease else time.monotonic()
-        self._successor_needs_nodes = False
         self._launcher_exited = False
 
     @property
@@ -38,10 +35,8 @@ class DeploymentLifetime:
         KV_STORE.put(f"{self._context.name}/detached", b"1")
         self._lease = None
 
-    def heartbeat(self) -> bool:
-        """Returns whether the ingress may go on serving."""
+    def heartbeat(self) -> None:
         self._last_heartbeat = time.monotonic()
-        return not self._successor_needs_nodes
 
     def has_ended(self, failed: bool) -> bool:
         """`failed`: the first start was given up. This blocks on calls to Ray."""
@@ -53,13 +48,11 @@ class DeploymentLifetime:
         application = self._context.application
         if application is None or self._last_heartbeat is None:
             return False
-        successor = self._successor(application)
-        self._successor_needs_nodes = successor is not None and _is_waiting_for_nodes(successor)
-        if time.monotonic() - self._last_heartbeat < _HEARTBEAT_TIMEOUT_SECONDS:
+        if time.monotonic() - self._last_heartbeat < HEARTBEAT_TIMEOUT_SECONDS:
             return False
         from ..serve_control import is_deployed
 
-        return successor is not None or (failed and not lease) or not is_deployed(application)
+        return (failed and not lease) or not is_deployed(application)
 
     def remove_orphaned_application(self) -> None:
         """Does what a launcher that was killed could not. Open requests finish first."""
@@ -67,14 +60,3 @@ class DeploymentLifetime:
             from ..serve_control import remove_application
 
             remove_application(self._context.application)
-
-    def _successor(self, application: str) -> str | None:
-        current = current_deployment(application)
-        return None if current == self._context.name else current
-
-
-def _is_waiting_for_nodes(deployment: str) -> bool:
-    if (supervisor := find_supervisor(deployment)) is None:
-        return False
-    status: Any = ray.get(supervisor.status.remote(), timeout=5)
-    return status.is_waiting_for_nodes

@@ -39,6 +39,9 @@ class _SavedState:
     has_served: bool = False
     # Even with a minimum of 0 one replica starts, which shows whether the model can be served.
     target: int = 1
+    # See `Rollout.limit`.
+    limit: int | None = None
+    error: str | None = None
     replicas: list[tuple[ReplicaInfo, Reservation | None]] = field(default_factory=list)
 
 
@@ -67,8 +70,21 @@ class ReplicaManager:
         self._last_saved = b""
         # (replica, epoch) of recent failures that a lost node caused, and so no request did.
         self.lost_with_node: list[tuple[int, int]] = []
-        # Why the first start cannot succeed. Once a replica has served, no failure is final.
-        self.error: str | None = None
+        self._keeps_last = False
+
+    @property
+    def error(self) -> str | None:
+        """Why the first start cannot succeed. Once a replica has served, no failure is final."""
+        return self._state.error
+
+    @property
+    def limit(self) -> int | None:
+        return self._state.limit
+
+    @property
+    def wanted_replicas(self) -> int | None:
+        """Whatever the limit. None with --replicas auto."""
+        return None if self._settings.replicas == "auto" else self._autoscaler.target
 
     @property
     def has_served(self) -> bool:
@@ -86,8 +102,8 @@ class ReplicaManager:
     def scaling_info(self) -> ScalingInfo | None:
         if not self._settings.autoscales:
             return None
-        autoscaler = self._autoscaler
-        return ScalingInfo(*self._settings.replica_range, self._target, round(autoscaler.load, 2))
+        target, load = self._autoscaler.target, round(self._autoscaler.load, 2)
+        return ScalingInfo(*self._settings.replica_range, target, load)
 
     @property
     def needs_load(self) -> bool:
@@ -100,7 +116,7 @@ class ReplicaManager:
         keep = {supervisor_name(name)}
         saved = KV_STORE.get(self._state_key)
         if saved and (state := pickle.loads(saved)).owner == self._state.owner:
-            self._state = state
+            self._state, self._keeps_last = state, bool(state.replicas)
             self._autoscaler = self._new_autoscaler()
             keep.add(scheduler_name(name))
             logger.warning("The supervisor restarted, and takes its workers back.")
@@ -117,15 +133,26 @@ class ReplicaManager:
         """Takes the counts and timeouts of a config that gives the same workers."""
         before, self._settings = self._settings, context.engine_config.settings
         self._context = context
-        if self._settings.startup_timeout != before.startup_timeout:
+        if self._settings != before:
             # A first start that was given up may succeed now.
-            self.error = None
+            self._state.error = None
             for replica in self._replicas.values():
                 replica.set_startup_timeout(self._settings.startup_timeout)
-        self._state.target = max(self._target, len(self._staying))
+        self._state.target = max(self._autoscaler.target, len(self._staying))
         if (autoscaler := self._new_autoscaler()).config != self._autoscaler.config:
             self._autoscaler = autoscaler
         self._on_change()
+
+    def keep_replicas(self, count: int) -> None:
+        """Under autoscaling, a deployment takes over the count of the one that it replaces."""
+        self._autoscaler.keep(count)
+
+    def set_limit(self, limit: int | None, keeps_last: bool) -> None:
+        """With `keeps_last`, a limit of 0 still leaves one replica."""
+        before = self._target
+        self._state.limit, self._keeps_last = limit, keeps_last
+        if self._target != before:
+            self._on_change()
 
     def on_failure(self, failure: Failure) -> None:
         """From the scheduler, which finds hung workers."""
@@ -140,7 +167,8 @@ class ReplicaManager:
                 logger.info("Replica %d has left.", key)
                 self._remove(replica)
                 self._on_change()
-        before, num_ready = self._target, sum(info.state == READY for info in self._staying)
+        before = self._autoscaler.target
+        num_ready = sum(info.state == READY for info in self._staying)
         target = self._autoscaler.update(report.load, num_ready, time.monotonic())
         if target != before:
             logger.info("Scaling from %d to %d replicas.", before, target)
@@ -149,15 +177,16 @@ class ReplicaManager:
     def reconcile(self, nodes: Mapping[str, NodeInfo]) -> None:
         self._state.has_served |= any(info.state == READY for info in self.replica_infos)
         if self.has_served:
-            self.error = None
+            self._state.error = None
         for replica in list(self._replicas.values()):
             self._check_nodes(replica, nodes)
             self._handle_error(replica)
-        if not self._is_auto:
-            self._shed_surplus()
+        self._shed_surplus()
         self._remove_drained()
         self._update_lost_with_node(nodes)
-        if self.error is None and not self._demand.release_granted():
+        if self.error is not None:
+            self._release_idle_nodes()
+        elif not self._demand.release_granted():
             self._start_replicas(nodes)
         self._save()
 
@@ -168,11 +197,15 @@ class ReplicaManager:
 
     @property
     def _is_auto(self) -> bool:
-        return self._settings.replicas == "auto"
+        """Whether it takes every free node."""
+        return self.wanted_replicas is None and self.limit is None
 
     @property
     def _target(self) -> int:
-        return self._autoscaler.target
+        if self.limit is None:
+            return self._autoscaler.target
+        limit, wanted = max(self.limit, int(self._keeps_last)), self.wanted_replicas
+        return limit if wanted is None else min(limit, wanted)
 
     @property
     def _staying(self) -> list[ReplicaInfo]:
@@ -186,7 +219,8 @@ class ReplicaManager:
         """Also takes back those that leave, when the target has grown or another has failed."""
         replicas = [each for each in self._replicas.values() if not each.info.draining]
         infos = [replica.info for replica in replicas]
-        surplus = choose_surplus(infos, self._target, self._parallel_config)
+        target = len(infos) if self._is_auto else self._target
+        surplus = choose_surplus(infos, target, self._parallel_config)
         for replica in replicas:
             key, leaves = replica.info.id, replica.info.id in surplus
             if leaves and replica.info.state != READY:
@@ -227,7 +261,7 @@ class ReplicaManager:
             self._engine.on_replica_failure(replica.info.id, str(error), error.refused)
         delay = replica.end_epoch(error)
         if not self.has_served:
-            self.error = self.error or replica.reason_to_give_up(error)
+            self._state.error = self.error or replica.reason_to_give_up(error)
         if self.error is None:
             reason, when = str(error).rstrip("."), f"in {delay:g} s" if delay else "now"
             logger.warning(
@@ -277,6 +311,13 @@ class ReplicaManager:
             self._start(self._add(), reservation)
         self._demand.set(sum(info.state == WAITING for info in self.replica_infos))
 
+    def _release_idle_nodes(self) -> None:
+        """The deployment that this one was to replace needs them back."""
+        self._demand.set(0)
+        for replica in self._replicas.values():
+            if not replica.has_workers:
+                replica.release_nodes()
+
     def _all_placed(self) -> bool:
         return all(replica.reservation for replica in self._replicas.values())
 
@@ -307,7 +348,7 @@ class ReplicaManager:
         del self._replicas[replica.info.id]
 
     def _save(self) -> None:
-        self._state.target = self._target
+        self._state.target = self._autoscaler.target
         self._state.replicas = [(each.info, each.reservation) for each in self._replicas.values()]
         if (data := pickle.dumps(self._state)) != self._last_saved:
             KV_STORE.put(self._state_key, data)

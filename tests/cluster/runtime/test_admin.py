@@ -1,5 +1,6 @@
 """Adapters and updates on a real Ray, against PEFT and transformers, while its parts are killed."""
 
+import gzip
 import os
 import shutil
 import signal
@@ -75,6 +76,7 @@ def test_every_part_comes_back_with_the_present_adapters_and_weights(tmp_path):
         lora_modules=f"first={adapters['first']}",
         enable_admin_api=True,
         allowed_weights_path=tmp_path,
+        profile_dir=tmp_path / "profiles",
     ) as server:
         second = shutil.copytree(adapters["second"], tmp_path / "second")
         call(server, "/v1/load_lora_adapter", lora_name="second", lora_path=str(second))
@@ -119,3 +121,11 @@ def test_every_part_comes_back_with_the_present_adapters_and_weights(tmp_path):
         assert_greedy(Stream(server, BODY), None, (old, 0))
         assert pids(replicas(server)) == worker
         assert server.get("/weight_info").json() == {"weight_version": "2"}
+
+        assert server.post("/stop_profile").status_code == 400
+        call(server, "/start_profile")
+        server.complete(prompt="x", max_tokens=2)
+        [profile] = call(server, "/stop_profile").json()["profiles"]
+        [trace] = (tmp_path / "profiles").glob("*/replica-0-rank-0/plugins/profile/*/*.json.gz")
+        assert profile.endswith(str(trace.parents[3]))
+        assert b'"hlo_module"' in gzip.decompress(trace.read_bytes())

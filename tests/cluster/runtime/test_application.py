@@ -60,7 +60,7 @@ def test_changed_flags_get_new_workers_even_without_a_spare_slice(cluster):
     (replica,) = wait_until_ready(server, 1)
     assert [worker["node"] for worker in replica["workers"]] == hosts
     assert not old & pids([replica])
-    assert len(cluster.actors("/supervisor")) == 1
+    wait_for(lambda: len(cluster.actors("/supervisor")) == 1, "the old deployment's end")
     text = server.complete(**PLAIN | {"prompt": prompt, "max_tokens": 8})["choices"][0]["text"]
     expected = server.post("/detokenize", tokens=greedy(tiny_model(), prompt, 8)).json()
     assert text == expected["prompt"]

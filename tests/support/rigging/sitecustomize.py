@@ -1,10 +1,11 @@
 """Rigs the real workers of a test cluster. Python imports this at start, from the nodes' path.
 
 Files in the folder TEST_RIG steer them:
-  slow     while it exists, each step takes longer, so that a fault can strike in mid-stream
+  slow     while it exists, each step takes 0.5 s longer, or as many seconds as it says
   stuck    while it exists, loading never ends
   outage   while it exists, loading fails with its text, as a store that is away makes it
   refusal  the same, as a model that cannot be served makes it
+  bad      holds a model's folder, which no worker can load
   doomed   holds a graph's name; the first worker to run that graph removes the file and dies
   poison   holds token ids as JSON; a worker that admits that prompt dies
 Each worker writes PID.json there with its environment and the threads that it loads with, and
@@ -38,6 +39,8 @@ def rig_runner(module):
         for name, error in (("outage", TransientStartError), ("refusal", StartError)):
             if (RIG / name).exists():
                 raise error((RIG / name).read_text())
+        if (RIG / "bad").exists() and (RIG / "bad").read_text() == str(self._config.files):
+            raise StartError("These weights are bad.")
         load(self, progress)
 
     def rigged_run(self, step, *arguments):
@@ -45,8 +48,8 @@ def rig_runner(module):
             poison = json.loads((RIG / "poison").read_text())
             if any(admission.tokens[: len(poison)] == poison for admission in step.admissions):
                 os._exit(1)
-        if (RIG / "slow").exists():
-            time.sleep(0.5)
+        with contextlib.suppress(FileNotFoundError):
+            time.sleep(float((RIG / "slow").read_text() or 0.5))
         return run(self, step, *arguments)
 
     module.ModelRunner.run, module.ModelRunner.load = rigged_run, rigged_load

@@ -61,11 +61,13 @@ def test_the_ingress_of_a_text_model_imports_neither_torch_nor_ray():
     script = """
 import pickle, sys
 from podserve.cluster.api.app import build_app
+from podserve.cluster.api.deployments import Deployment, DeploymentRouter
 from podserve.cluster.frontend.frontend import Frontend
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
 
 engine_config = pickle.load(sys.stdin.buffer)
-build_app(Frontend(engine_config, SchedulerClient(engine_config.hello(""), None)))
+frontend = Frontend(engine_config, SchedulerClient(engine_config.hello(""), None))
+build_app(DeploymentRouter(Deployment(frontend)))
 print(sorted(set(sys.modules) & set(["torch", "ray", "jax"])))
 """
     engine_config = pickle.dumps(build_engine_config(parse_settings({"model": SMOLLM})))

@@ -4,6 +4,7 @@ import { bar, byId, element, update } from "./dom.js";
 import { ago, bytes, percent, plural } from "./format.js";
 
 const TONES = { ready: "good", failed: "bad" };
+const AGES = { incoming: "New replica", outgoing: "Old replica" };
 const SHOWN_FAILOVERS = 8;
 
 const shortId = (node) => node.slice(0, 8);
@@ -14,7 +15,12 @@ export function showHealth(text, tone) {
 }
 
 export function showStatus(status) {
-  const { replicas, failovers } = status;
+  const { failovers } = status;
+  const replicas = [status, ...status.other_deployments].flatMap(({ replicas, rollout }) =>
+    replicas.map((replica) => ({ ...replica, age: AGES[rollout?.state] })),
+  );
+  byId("rollout").hidden = !status.rollout;
+  update(byId("rollout"), status.rollout ? `${status.deployment}: ${status.rollout.detail}` : "");
   const ready = replicas.filter((replica) => replica.state === "ready").length;
   const wanted = replicas.filter((replica) => replica.state !== "leaving").length;
   const share = `${ready} of ${plural(wanted, "replica")} ready`;
@@ -64,7 +70,7 @@ function replicaCard(replica) {
     element(
       "div",
       "heading",
-      element("h4", "", `Replica ${replica.id}`),
+      element("h4", "", `${replica.age ?? "Replica"} ${replica.id}`),
       element("span", "muted", `epoch ${replica.epoch}`),
       element("span", `state ${tone}`, replica.state),
     ),

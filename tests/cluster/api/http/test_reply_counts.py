@@ -9,6 +9,7 @@ import pytest_asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from podserve.cluster.api.app import build_app
+from podserve.cluster.api.deployments import Deployment, DeploymentRouter
 from podserve.cluster.config.engine import build_engine_config
 from podserve.cluster.config.parsing import parse_settings
 from podserve.cluster.frontend.client.scheduler_client import SchedulerClient
@@ -35,7 +36,9 @@ class Cluster:
         frontend = Frontend(self.config, SchedulerClient(self.config.hello("secret"), self._locate))
         frontend.client.start()
         self.stack.push_async_callback(frontend.close)
-        transport = httpx2.ASGITransport(build_app(frontend), raise_app_exceptions=False)
+        transport = httpx2.ASGITransport(
+            build_app(DeploymentRouter(Deployment(frontend))), raise_app_exceptions=False
+        )
         http = httpx2.AsyncClient(transport=transport, base_url="http://localhost")
         http.headers["authorization"] = "Bearer key"
         return frontend, await self.stack.enter_async_context(http)

@@ -184,3 +184,40 @@ async def test_a_restarted_supervisor_keeps_its_replicas_for_a_whole_delay(deplo
     assert deployment.states() == ["ready"] * 3
     await deployment.report(2, IDLE)
     assert deployment.states() == ["leaving"] * 3
+
+
+@pytest.mark.asyncio
+async def test_a_limit_outlasts_a_restart_and_spares_the_last_replica_while_it_is_used(deployment):
+    await deployment.start(replicas=2)
+    for id in (0, 1):
+        await deployment.emit(id, WARM)
+    deployment.manager.set_limit(0, keeps_last=True)
+    await deployment.reconcile()
+    before = deployment.manager
+    await deployment.start(replicas=2)
+    before.stop()
+    assert deployment.states() == ["ready", "leaving"]
+    deployment.manager.set_limit(0, keeps_last=False)
+    await deployment.reconcile()
+    assert deployment.states() == ["leaving", "leaving"]
+    deployment.manager.set_limit(None, keeps_last=False)
+    await deployment.reconcile()
+    assert deployment.states() == ["ready", "ready"]
+
+
+@pytest.mark.asyncio
+async def test_a_deployment_that_cannot_start_holds_no_nodes(deployment):
+    await deployment.start()
+    await deployment.emit(0, WorkerGroupError("The folder is missing.", refused=True))
+    assert deployment.manager.replica_infos[0].nodes == ()
+
+
+@pytest.mark.asyncio
+async def test_a_new_deployment_scales_from_the_count_of_the_one_that_it_replaces(deployment):
+    await deployment.start(max_replicas=3, scale_down_delay=10)
+    deployment.manager.keep_replicas(5)
+    await deployment.emit(0, WARM)
+    await deployment.report(9, IDLE)
+    assert deployment.states() == ["ready", "starting", "starting"]
+    await deployment.report(3, IDLE)
+    assert deployment.states() == ["ready"]
