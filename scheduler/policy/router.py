@@ -160,8 +160,12 @@ class Router:
         return None
 
     def _prepare_lora_ahead(self, sequence: Sequence, changed: ReplicaSet, now: float) -> None:
-        """While the sequence waits for room. It can preempt only where its adapter is ready."""
-        replicas = [replica for replica in self._replicas.values() if replica.usable]
+        """While the sequence waits for room. It can preempt only where its adapter is ready.
+
+        A replica that is reserved for a suspect must keep that one's adapter.
+        """
+        usable = (replica for replica in self._replicas.values() if replica.usable)
+        replicas = [replica for replica in usable if sequence.tier <= self.max_tier(replica)]
         if replicas and not any(replica.lora_cache.can_admit(sequence) for replica in replicas):
             self.prepare_lora(sequence, replicas[0], changed, now)
 

@@ -98,3 +98,14 @@ def test_an_adapter_is_refused_without_slots():
     client = simulation.submit(PROMPT, lora=adapter("a"))
     simulation.finish(client)
     assert client.finish.message == "an adapter needs --enable-lora"
+
+
+def test_a_queued_sequence_does_not_evict_the_adapter_that_a_suspect_waits_for():
+    simulation = Simulation(make_shapes(budget=16, loras=1))
+    suspect = simulation.submit(list(range(100)), lora=adapter("a"))
+    simulation.run_until(lambda: any(step.chunk_slots for _, step in simulation.steps))
+    simulation.kill(0)
+    assert simulation.scheduler.num_suspects == 1
+    simulation.submit([1, 2], lora=adapter("b"))
+    simulation.run_until(lambda: suspect.finish, seconds=10)
+    simulation.finish()
