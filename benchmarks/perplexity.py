@@ -1,4 +1,4 @@
-"""What weights and KV in 8 bits cost in perplexity on SmolLM2, computed by podserve's own worker.
+"""What narrower weights, activations and KV cost in perplexity on SmolLM2, by podserve's worker.
 
 The text is the language reference that comes with Python for help().
 """
@@ -16,7 +16,8 @@ from tests.support.engine import Engine, Job
 from tests.support.models import SMOLLM
 
 _WINDOW = 512
-_SETTINGS = [("quantization", "int8"), ("quantization", "fp8"), ("kv_cache_dtype", "fp8")]
+_SETTINGS = [("quantization", each) for each in ("int8", "fp8", "w8a8")]
+_SETTINGS += [("kv_cache_dtype", each) for each in ("bfloat16", "fp8")]
 
 
 def windows(count: int) -> list[list[int]]:

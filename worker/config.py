@@ -9,7 +9,7 @@ from .backend.tpu.target import TpuTarget
 from .files.model_files import ModelFiles
 from .models.spec import ModelSpec
 from .models.stages import stage_layers
-from .weights.formats import WeightFormat
+from .weights.formats import OnlineQuantization, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class WorkerConfig:
     tpu: TpuTarget | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     # What the matrices are quantized to while they load.
-    quantization: Literal["int8", "fp8"] | None = None
+    quantization: OnlineQuantization | None = None
     # The devices that share one stage's weights, on all of its hosts together.
     tensor_parallel_size: int = 1
     expert_parallel: bool = False

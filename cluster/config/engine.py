@@ -61,6 +61,11 @@ class EngineConfig:
     def served_names(self) -> list[str]:
         return self.settings.served_names
 
+    @property
+    def kv_cache_dtype(self) -> str:
+        asked = self.settings.kv_cache_dtype
+        return self.parallel_config.dtype if asked == "auto" else asked
+
     def initial_state(self) -> EngineState:
         weights = Weights(version=FIRST_WEIGHT_VERSION, files=serialize_files(self.files))
         return EngineState(revision=1, weights=weights, loras=self.loras)

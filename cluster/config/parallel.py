@@ -101,10 +101,11 @@ def make_parallel_config(settings: Settings) -> ParallelConfig:
     device = "cpu" if tpu is None or settings.device == "cpu" else "tpu"
     usual_dtype = "bfloat16" if device == "tpu" else "float32"
     dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
-    if settings.kv_cache_dtype not in ("auto", "fp8", dtype):
+    narrower = ("fp8", "bfloat16") if device == "cpu" else ("fp8",)
+    if settings.kv_cache_dtype not in ("auto", dtype, *narrower):
         raise StartError(
-            f"--kv-cache-dtype {settings.kv_cache_dtype} differs from the model's {dtype}. The "
-            f"cache is in fp8 or has the type of the model: use --dtype {settings.kv_cache_dtype}."
+            f"--kv-cache-dtype {settings.kv_cache_dtype} does not go with the model's {dtype} on a "
+            f"{device.upper()}. Use fp8, or --dtype {settings.kv_cache_dtype}."
         )
     size, hosts = _on_slice(settings, tpu) if tpu else _on_cpus(settings)
     return ParallelConfig(

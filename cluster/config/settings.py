@@ -69,13 +69,16 @@ class Settings(BaseModel):
         "auto", _MODEL, "The type of weights and KV. auto: bfloat16 on a TPU, float32 on a CPU."
     )
     kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float32", "fp8"], values.kv_dtype] = (
-        _flag("auto", _MODEL, "The type of the KV cache: that of --dtype, or fp8.")
+        _flag("auto", _MODEL, "The KV cache's type: that of --dtype, fp8, or on a CPU bfloat16.")
     )
-    quantization: Annotated[Literal["int8", "fp8", "mxfp4"] | None, values.quantization] = _flag(
-        None,
-        _MODEL,
-        "Quantize the weights per channel while loading them. mxfp4 is for checkpoints in it.",
-        "the checkpoint's own format",
+    quantization: Annotated[Literal["int8", "fp8", "w8a8", "mxfp4"] | None, values.quantization] = (
+        _flag(
+            None,
+            _MODEL,
+            "Quantize the weights per channel while loading them. w8a8 also rounds activations to "
+            "int8. mxfp4 is for checkpoints in it.",
+            "the checkpoint's own format",
+        )
     )
     max_model_len: Annotated[Tokens | None, values.automatic] = _flag(
         None,

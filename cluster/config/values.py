@@ -136,8 +136,8 @@ def kv_dtype(value: Any) -> Any:
 def quantization(value: Any) -> Any:
     if value in (None, "none", "None"):
         return None
-    if value not in ("int8", "tpu_int8", "fp8", "mxfp4"):
-        raise ValueError("int8 and fp8 are implemented. A checkpoint's own format needs no flag")
+    if value not in ("int8", "tpu_int8", "fp8", "w8a8", "mxfp4"):
+        raise ValueError("w8a8, int8 and fp8 are implemented. A checkpoint's own needs no flag")
     return value.removeprefix("tpu_")
 
 

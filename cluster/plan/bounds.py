@@ -56,16 +56,19 @@ def step_bounds(config: WorkerConfig, chip: Chip) -> list[StepBound]:
         for i in config.layers
         if isinstance(mlp := decoder.layers[i].mlp, MoeSpec)
     ]
+    # No chip's peak in 8 bits is more than twice that in bfloat16.
+    dense_speed_up = 2 if config.quantization == "w8a8" else 1
 
     def bound(step: str, tokens: int, rows: int, kv_bytes: int = 0, choices: int = 1) -> StepBound:
         moved = dense.bytes + head.bytes + kv_bytes
         moved += sum(cost.bytes * (1 - (1 - share) ** choices) for share, cost in experts)
         flops = dense.flops * bucket_for(tokens, shapes.token_buckets)
         flops += head.flops * bucket_for(rows, shapes.row_buckets)
-        flops += sum(cost.flops * share * tokens for share, cost in experts)
-        seconds, limit = max(
-            (moved / chip.device_bandwidth, "memory"), (flops / chip.device_flops, "compute")
-        )
+        compute = flops / (chip.device_flops * dense_speed_up)
+        expert_flops = sum(cost.flops * share * tokens for share, cost in experts)
+        compute += expert_flops / chip.device_flops
+        flops += expert_flops
+        seconds, limit = max((moved / chip.device_bandwidth, "memory"), (compute, "compute"))
         return StepBound(step, tokens, round(moved), round(flops), seconds, limit)
 
     if config.spec.pooling:

@@ -41,7 +41,10 @@ def show(report: PlanReport, console: Console) -> None:
 def _heading(report: PlanReport) -> str:
     parts = [f"{report.model} on {report.tpu}", report.dtype]
     if report.quantization:
-        parts.append(f"{report.quantization} weights")
+        is_w8a8 = report.quantization == "w8a8"
+        parts.append(
+            "int8 weights and activations" if is_w8a8 else f"{report.quantization} weights"
+        )
     if report.kv_cache_dtype != report.dtype:
         parts.append(f"{report.kv_cache_dtype} KV")
     parts.append(f"tensor parallel size {report.tensor_parallel_size}")

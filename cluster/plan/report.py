@@ -179,7 +179,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
     """All that arithmetic alone can tell."""
     settings, parallel_config, tpu = sizer.settings, sizer.parallel_config, _slice(sizer)
     memory = max(sizer.memories(shapes), key=lambda each: each.total(shapes))
-    per_slice = parallel_config.replicas_per_slice
+    per_slice, kv_dtype = parallel_config.replicas_per_slice, settings.kv_cache_dtype
     return PlanReport(
         fits=True,
         compiled=False,
@@ -188,7 +188,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         tpu=tpu.name,
         dtype=parallel_config.dtype,
         quantization=checkpoint_quantization(sizer.spec) or settings.quantization,
-        kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else parallel_config.dtype,
+        kv_cache_dtype=parallel_config.dtype if kv_dtype == "auto" else kv_dtype,
         tensor_parallel_size=parallel_config.tensor_parallel_size,
         expert_parallel=parallel_config.expert_parallel,
         pipeline_parallel_size=parallel_config.num_stages,

@@ -16,7 +16,7 @@ from podserve.protos.worker_pb2 import Step
 from podserve.worker.backend.device import Device
 from podserve.worker.runner.model_runner import ModelRunner
 from podserve.worker.runner.pixels import PixelStore
-from podserve.worker.weights.formats import FP8_BITS
+from podserve.worker.weights.formats import BFLOAT16_BITS, FP8_BITS
 
 SMALL = {
     "max_model_len": 256,
@@ -109,8 +109,9 @@ class Engine:
         for name, spec in self.programs.graphs.state().items():
             tensor = device.download(resident[name]).copy()
             is_live = self._live_part(name, spec, jobs, are_admitted)
-            # All ones are NaN in FP8.
-            tensor[~is_live] = {"int32": 3, FP8_BITS: 255}.get(spec.dtype, np.nan)
+            # All ones are NaN in FP8 and in bfloat16.
+            junk = {"int32": 3, FP8_BITS: 0xFF, BFLOAT16_BITS: -1}
+            tensor[~is_live] = junk.get(spec.dtype, np.nan)
             resident[name] = device.place(spec, tensor.__getitem__)
 
     def poison_host_buffers(self):

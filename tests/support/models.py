@@ -201,17 +201,26 @@ def logprobs(path, ids):
     return logits(path, ids).log_softmax(-1)
 
 
-def rounded_logprobs(path, ids):
-    """With each row of each matrix rounded to 8 bits. The model's head must not be tied."""
+def rounded_logprobs(path, ids, rounds_inputs=False):
+    """With each row of each matrix rounded to 8 bits. So is an embedding that is tied to one."""
     import torch
+
+    def rounded(rows):
+        step = rows.abs().amax(-1, keepdim=True) / 127
+        return (rows / step).round() * step
 
     model = copy.deepcopy(reference(path))
     with torch.no_grad():
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):
-                step = layer.weight.abs().amax(1, keepdim=True) / 127
-                layer.weight.copy_((layer.weight / step).round() * step)
+                layer.weight.copy_(rounded(layer.weight))
+                if rounds_inputs:
+                    layer.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
         return model(torch.tensor([list(ids)])).logits[0].log_softmax(-1)
+
+
+def w8a8_logprobs(path, ids):
+    return rounded_logprobs(path, ids, rounds_inputs=True)
 
 
 def assert_generated_as_transformers(path, sequences, reference=logprobs, tolerance=1e-3):

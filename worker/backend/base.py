@@ -20,6 +20,7 @@ from .layers.cache_layout import state_shapes
 from .layers.experts import ExpertWeights, GroupedMatmul, fused_experts
 from .layers.kv_layout import KvLayout, kv_layout
 from .layers.lora import LoraKernel, dense_lora
+from .layers.w8a8 import Int8Matmul, int8_matmul, w8a8_matmul
 from .linear import plain_matmul
 from .mesh import MODEL_AXIS, abstract_mesh, partition
 from .tensors import StateSpec, TensorSpec
@@ -66,6 +67,11 @@ class Backend(ABC):
         """A JAX function for one device."""
         return dense_lora
 
+    @property
+    def int8_matmul_kernel(self) -> Int8Matmul:
+        """A JAX function, which the compiler divides among the devices."""
+        return int8_matmul
+
     @abstractmethod
     def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
         """Of one page of a layer's KV cache. Its axis 1 counts KV heads."""
@@ -84,6 +90,11 @@ class Backend(ABC):
 
     def matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         """[rows, inputs] by [outputs, inputs] to [rows, outputs]."""
+        if self.config.quantization == "w8a8" and matrix.dtype == torch.int8:
+            return call_jax(partial(w8a8_matmul, self.int8_matmul_kernel), x, matrix)[0]
+        return self.float_matmul(x, matrix)
+
+    def float_matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         return plain_matmul(x, matrix)
 
     def cache_specs(self, mixer: MixerSpec, num_pages: int) -> dict[str, StateSpec]:

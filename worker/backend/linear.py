@@ -63,5 +63,7 @@ def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
 
 def embedding(ids: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
     """[tokens] to [tokens, hidden]."""
-    table = weights[f"{name}.weight"]
-    return table.index_select(0, ids.clamp(max=len(table) - 1))
+    table, scales = weights[f"{name}.weight"], weights.get(scales_name(f"{name}.weight"))
+    ids = ids.clamp(max=len(table) - 1)
+    rows = table.index_select(0, ids)
+    return rows if scales is None else rows.to(scales.dtype) * scales.index_select(0, ids)

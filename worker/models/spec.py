@@ -6,6 +6,8 @@ from typing import Literal
 
 from .pooling.spec import PoolingSpec
 
+CacheDtype = Literal["bfloat16", "fp8"]
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -52,8 +54,8 @@ class AttentionSpec:
     qk_norm: RmsNormSpec | None = None
     # What scores are multiplied by. None for the usual 1 / sqrt(head_dim).
     scale: float | None = None
-    # Whether the KV cache is in FP8, with a scale for the layer's keys and one for its values.
-    fp8_cache: bool = False
+    # None for the model's. FP8 has a scale for the layer's keys, and one for its values.
+    cache_dtype: CacheDtype | None = None
     # How many tokens a query sees, its own included. None for the whole context.
     sliding_window: int | None = None
     # A sink is a score of each head that takes a share of the softmax, and has no value.
@@ -211,9 +213,9 @@ class DecoderSpec:
         """With LongRoPE, the longest context that has the short factors."""
         return min(filter(None, (rope.short_context for rope in self.ropes)), default=None)
 
-    def with_fp8_cache(self, is_fp8: bool) -> "DecoderSpec":
+    def with_cache_dtype(self, dtype: CacheDtype | None) -> "DecoderSpec":
         layers = (
-            replace(x, mixer=replace(x.mixer, fp8_cache=is_fp8))
+            replace(x, mixer=replace(x.mixer, cache_dtype=dtype))
             if isinstance(x.mixer, AttentionSpec)
             else x
             for x in self.layers

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import gcd
+from typing import Literal
 
 import numpy as np
 
@@ -9,13 +10,17 @@ from ..models.declarations.weight import Axes, Weight
 from ..models.spec import MXFP4_BLOCK
 from .sharding import ZEROS, stored_heads
 
+# w8a8 stores matrices as int8 does, and also rounds the activations that they multiply.
+OnlineQuantization = Literal["int8", "fp8", "w8a8"]
+
 FP8 = "float8_e4m3fn"
-# How a CPU stores FP8 values that its kernels read in loops.
-FP8_BITS = "uint8"
+# How a CPU stores the narrow floats that its kernels read in loops.
+FP8_BITS, BFLOAT16_BITS = "uint8", "int16"
 FP8_MAX = 448
 # FP4 values are packed along a matrix's inputs, from the lowest bits of a word up.
 FP4_WORDS, FP4_PER_WORD = "int32", 8
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, FP8: 1, FP8_BITS: 1, FP4_WORDS: 4}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, FP8: 1, FP4_WORDS: 4}
+ITEM_BYTES |= {FP8_BITS: 1, BFLOAT16_BITS: 2}
 # A TPU stores rows of this many values.
 TPU_LANES = 128
 
@@ -33,7 +38,7 @@ class StoredTensor:
 class WeightFormat:
     dtype: str
     # What the matrices are quantized to while they load.
-    quantization: str | None
+    quantization: OnlineQuantization | None
     # The devices among which a stage's weights are cut.
     shards: int
     device: str
@@ -50,7 +55,8 @@ class WeightFormat:
         axes = tuple(name if self._is_cut(name) else None for name in weight.axes)
         if weight.is_mxfp4:
             return self._stored_as_mxfp4(weight, shape, axes)
-        quantization = "fp8" if weight.fp8_block else weight.is_matrix and self.quantization
+        is_rounded = weight.is_matrix or (weight.is_tied_head and self.quantization == "w8a8")
+        quantization = "fp8" if weight.fp8_block else is_rounded and self.quantization
         if not quantization:
             dtype = "float32" if weight.is_float32 else self.dtype
             return self._tensor(weight, shape, dtype, axes), None

@@ -1,4 +1,4 @@
-"""Weights in 8 or 4 bits, with scales that restore them. Activations keep the model's dtype."""
+"""Weights in 8 or 4 bits, with scales that restore them."""
 
 import torch
 

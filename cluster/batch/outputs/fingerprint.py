@@ -77,6 +77,7 @@ class Fingerprint:
         ]
         variables = settings.default_chat_template_kwargs
         dtype = engine_config.parallel_config.dtype
+        kv_dtype = engine_config.kv_cache_dtype
         covered = {
             "W": [weights_digest(files), _without_provenance(engine_config.hf_config)],
             "T": _tokenizer(engine_config.tokenizer_files),
@@ -86,7 +87,7 @@ class Fingerprint:
                 engine_config.eos_tokens,
                 *mode,
             ],
-            "D": [dtype, "fp8"] if settings.kv_cache_dtype == "fp8" else dtype,
+            "D": dtype if kv_dtype == dtype else [dtype, kv_dtype],
             "Q": settings.quantization,
             "S": settings.seed,
             "R": settings.reasoning_parser,

@@ -5,12 +5,13 @@ from typing import Literal
 
 from ....protos.errors import StartError
 from ....worker.models.spec import ModelSpec
+from ....worker.weights.formats import OnlineQuantization
 from ....worker.weights.sizing import page_bytes
 from ..parallel import ParallelConfig
 from ..settings import Settings
 
 
-def online_quantization(settings: Settings, spec: ModelSpec) -> Literal["int8", "fp8"] | None:
+def online_quantization(settings: Settings, spec: ModelSpec) -> OnlineQuantization | None:
     """What the weights are quantized to while they load. Raises StartError."""
     asked, own = settings.quantization, checkpoint_quantization(spec)
     if asked in (None, own):
@@ -36,9 +37,9 @@ def checkpoint_quantization(spec: ModelSpec) -> Literal["fp8", "mxfp4"] | None:
 
 
 def with_kv_cache_dtype(settings: Settings, spec: ModelSpec) -> ModelSpec:
-    if settings.kv_cache_dtype != "fp8":
+    if settings.kv_cache_dtype not in ("fp8", "bfloat16"):
         return spec
-    return replace(spec, decoder=spec.decoder.with_fp8_cache(True))
+    return replace(spec, decoder=spec.decoder.with_cache_dtype(settings.kv_cache_dtype))
 
 
 def kv_cache_notices(settings: Settings, spec: ModelSpec, parallel: ParallelConfig) -> list[str]:
@@ -49,7 +50,7 @@ def kv_cache_notices(settings: Settings, spec: ModelSpec, parallel: ParallelConf
         sum(
             page_bytes(x.mixer, parallel.device, parallel.dtype, parallel.shards, 1) for x in layers
         )
-        for layers in (spec.decoder.layers, spec.decoder.with_fp8_cache(False).layers)
+        for layers in (spec.decoder.layers, spec.decoder.with_cache_dtype(None).layers)
     )
     if fp8 < plain:
         return []

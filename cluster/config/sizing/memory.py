@@ -11,7 +11,7 @@ from ....worker.backend.layers.cache_layout import layer_caches
 from ....worker.lora.slots import slot_bytes
 from ....worker.models.spec import MlpSpec, ModelSpec, MoeSpec
 from ....worker.models.stages import stage_layers
-from ....worker.weights.formats import ITEM_BYTES, TPU_LANES, WeightFormat
+from ....worker.weights.formats import ITEM_BYTES, TPU_LANES, OnlineQuantization, WeightFormat
 from ....worker.weights.sizing import page_bytes, weight_bytes
 from ..parallel import ParallelConfig
 
@@ -60,7 +60,10 @@ def machine_memory() -> int:
 
 
 def stage_memories(
-    spec: ModelSpec, parallel_config: ParallelConfig, quantization: str | None, shapes: Shapes
+    spec: ModelSpec,
+    parallel_config: ParallelConfig,
+    quantization: OnlineQuantization | None,
+    shapes: Shapes,
 ) -> list[DeviceMemory]:
     """One for each stage. It does not read the sizes of the pools from `shapes`."""
     decoder, item = spec.decoder, ITEM_BYTES[parallel_config.dtype]

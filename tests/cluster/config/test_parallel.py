@@ -187,7 +187,8 @@ def test_an_idle_device_is_announced():
         ({"nnodes": 3, "pipeline_parallel_size": 2}, "multiple of --pipeline-parallel-size"),
         ({"nnodes": 2, "tensor_parallel_size": 3}, "multiple of the 2 hosts"),
         ({"device": "tpu"}, "this machine has no TPU"),
-        ({"kv_cache_dtype": "bfloat16"}, "use --dtype bfloat16"),
+        ({"kv_cache_dtype": "float32", "dtype": "bfloat16"}, "or --dtype float32"),
+        ({"kv_cache_dtype": "bfloat16", "dtype": "float32", "tpu": "v6e-1"}, "on a TPU"),
     ],
 )
 def test_an_impossible_parallel_config_is_refused(settings, message):

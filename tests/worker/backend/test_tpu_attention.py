@@ -55,7 +55,7 @@ class Sequences:
         self.pages = 1 + random.permutation(MAX_SEQS * context // page_size).reshape(MAX_SEQS, -1)
         self.lengths = np.zeros(MAX_SEQS, int)
         self.sinks = self.window = None
-        mixer = AttentionSpec(heads, kv_heads, head_dim, None, fp8_cache=fp8)
+        mixer = AttentionSpec(heads, kv_heads, head_dim, None, cache_dtype="fp8" if fp8 else None)
         layout = kv_layout(mixer, "tpu", dtype, shards=1)
         shapes = Shapes(num_pages=1 + self.pages.size, page_size=page_size)
         self.cache = np.full(cache_shape(shapes, layout), np.nan, layout.dtype)
@@ -213,7 +213,7 @@ def test_each_device_gets_the_kernel_s_shape_in_the_bytes_that_were_sized(model,
 @pytest.mark.parametrize("head_dim", [64, 128, 192, 256, 512])
 @pytest.mark.parametrize(("kv_heads", "shards"), [(1, 1), (3, 1), (8, 2), (4, 8), (6, 2)])
 def test_an_fp8_cache_has_the_kernel_s_shape(kv_heads, shards, head_dim):
-    mixer = AttentionSpec(24, kv_heads, head_dim, None, fp8_cache=True)
+    mixer = AttentionSpec(24, kv_heads, head_dim, None, cache_dtype="fp8")
     layout = kv_layout(mixer, "tpu", "bfloat16", shards)
     shape = list(cache_shape(Shapes(num_pages=5, page_size=16), layout))
     shape[2] /= shards

@@ -64,7 +64,10 @@ def test_a_tile_attends_to_all_of_itself(dtype, fp8, window, tolerance):
     lookahead[2, :9], expected[2, :9] = 0, plain_attention(q[2], k[2], v[2], [], window)[:9]
 
     layout = kv_layout(
-        AttentionSpec(HEADS, KV_HEADS, HEAD_DIM, None, fp8_cache=fp8), "tpu", dtype, 1
+        AttentionSpec(HEADS, KV_HEADS, HEAD_DIM, None, cache_dtype="fp8" if fp8 else None),
+        "tpu",
+        dtype,
+        1,
     )
     packing = 4 // jnp.dtype(layout.dtype).itemsize
     shape = (4, PAGE_SIZE, 2 * KV_HEADS // packing, packing, HEAD_DIM)

@@ -1,9 +1,13 @@
+import copy
+
 import pytest
 import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from podserve.worker.weights.quantization import quantize
 from tests.support.engine import Engine, Job, random_ids
-from tests.support.models import logprobs, rounded_logprobs, tiny_model
+from tests.support.models import logprobs, reference, rounded_logprobs, tiny_model, w8a8_logprobs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -37,6 +41,46 @@ def test_int8_equals_transformers_with_rounded_weights():
 def test_bfloat16_stays_close_to_float32():
     model, prompt = tiny_model("qwen2"), random_ids(30)
     engine, found = prompt_logprobs(model, prompt, dtype="bfloat16")
-    assert engine.programs.resident["layers.0.cache"].dtype == "bfloat16"
+    assert engine.programs.resident["layers.0.cache"].dtype.itemsize == 2
     errors = found - logprobs(model, prompt)[range(29), prompt[1:]]
     assert 0 < errors.abs().mean() < 0.05
+
+
+def errors_against(job, rows):
+    found = torch.tensor([entry.logprob for entry in job.logprobs])
+    return (found - rows[-len(job.output) :][range(len(job.output)), job.output]).abs()
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_w8a8_equals_transformers_with_rounded_weights_and_activations(is_tied):
+    model = tiny_model("qwen2", tie_word_embeddings=is_tied)
+    engine = Engine(model, quantization="w8a8", max_num_batched_tokens=16)
+    assert (engine.programs.resident["embedding.weight"].dtype == "int8") == is_tied
+    # The last decodes alone, which has a product of its own.
+    jobs = [Job(random_ids(length), length, {"logprobs": 0}) for length in (5, 9, 21)]
+    for job in engine.generate(*jobs, poison=True):
+        ids = job.prompt + job.output[:-1]
+        # A last digit may move an activation to the next step, and with it the later tokens.
+        assert errors_against(job, w8a8_logprobs(model, ids)).median() < 1e-4
+        assert errors_against(job, w8a8_logprobs(model, ids)).max() < 0.05
+        assert errors_against(job, rounded_logprobs(model, ids)).median() > 1e-3
+
+
+@pytest.mark.reference
+def test_a_bfloat16_cache_equals_transformers_with_rounded_keys_and_values():
+    def attention(module, q, k, v, *arguments, **options):
+        k, v = (x.bfloat16().float() for x in (k, v))
+        return sdpa_attention_forward(module, q, k, v, *arguments, **options)
+
+    AttentionInterface.register("bfloat16_kv", attention)
+    rounded = copy.deepcopy(reference(tiny_model()))
+    rounded.set_attn_implementation("bfloat16_kv")
+    engine = Engine(tiny_model(), kv_cache_dtype="bfloat16", max_num_batched_tokens=16)
+    assert engine.programs.resident["layers.0.cache"].dtype.itemsize == 2
+    (job,) = engine.generate(Job(random_ids(40), 8, {"logprobs": 0}), poison=True)
+    ids = job.prompt + job.output[:-1]
+    with torch.no_grad():
+        expected = rounded(torch.tensor([ids])).logits[0].log_softmax(-1)
+    assert errors_against(job, expected).max() < 2e-4
+    assert errors_against(job, logprobs(tiny_model(), ids)).max() > 1e-3

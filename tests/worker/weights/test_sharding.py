@@ -100,9 +100,10 @@ def test_four_devices_share_two_kv_heads(on_four):
     assert_generated_as_transformers(model, results)
 
 
-def test_int8_does_not_depend_on_the_number_of_devices(on_four):
+@pytest.mark.parametrize("method", ["int8", pytest.param("w8a8", marks=pytest.mark.long)])
+def test_8_bits_do_not_depend_on_the_number_of_devices(on_four, method):
     model = shared_heads_model()
-    assert_same(on_four(generate, model, quantization="int8"), generate(model, quantization="int8"))
+    assert_same(on_four(generate, model, quantization=method), generate(model, quantization=method))
 
 
 @pytest.mark.parametrize(

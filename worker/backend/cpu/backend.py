@@ -13,6 +13,7 @@ from ..distributed import Rendezvous, join_hosts, use_as_many_cores_as_each_host
 from ..layers.experts import GroupedMatmul
 from ..layers.kv_layout import KvLayout
 from ..layers.lora import LoraKernel
+from ..layers.w8a8 import Int8Matmul, int8_matmul
 from . import attention
 from .gated_delta_rule import gated_delta_rule
 from .grouped_matmul import grouped_matmul
@@ -57,6 +58,10 @@ class CpuBackend(Backend):
     def lora_kernel(self) -> LoraKernel:
         return gathered_lora
 
+    @property
+    def int8_matmul_kernel(self) -> Int8Matmul:
+        return _int8_matmul
+
     def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
         return attention.page_shape(self.config.shapes.page_size, kv)
 
@@ -77,7 +82,7 @@ class CpuBackend(Backend):
             "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
         }
 
-    def matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    def float_matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         """With few rows the time goes to reading the matrix, which takes every core."""
         if len(x) == 1:
             # XLA would run the product of a matrix and a vector on one thread.
@@ -87,7 +92,16 @@ class CpuBackend(Backend):
             # As the left side of a batch of products, the matrix is read in place.
             parts = matrix.to(x.dtype).unflatten(0, (_MATRIX_PARTS, -1))
             return (parts @ x.T.expand(_MATRIX_PARTS, -1, -1)).flatten(0, 1).T
-        return super().matmul(x, matrix)
+        return super().float_matmul(x, matrix)
+
+
+def _int8_matmul(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """The library would first repack the matrix, which for one row takes longer than the sums."""
+    if len(x) > 1:
+        return int8_matmul(x, matrix)
+    # Otherwise the row is rounded again for each output.
+    row = jax.lax.optimization_barrier(x)
+    return (matrix.astype("int32") * row.astype("int32")).sum(-1)[None]
 
 
 def _keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""Converts between stored values and float32. A CPU stores FP8 as its bits, in uint8.
+"""Converts between stored values and float32. A CPU stores narrow floats as their bits.
 
 XLA would otherwise widen a whole KV cache, or all experts, to read a part of them in a loop.
 """
@@ -15,6 +15,8 @@ def from_stored(values: Array) -> Array:
     if values.dtype == FP4_WORDS:
         codes = values[..., None] >> jnp.arange(0, 32, 4)
         return decode_fp4(codes).reshape(*values.shape[:-1], -1)
+    if values.dtype == jnp.int16:
+        return lax.bitcast_convert_type(values.astype(jnp.int32) << 16, jnp.float32)
     if values.dtype == jnp.uint8:
         values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
     return values.astype(jnp.float32)
@@ -30,4 +32,6 @@ def from_stored_scales(scales: Array) -> Array:
 def to_stored(values: Array, dtype: DTypeLike) -> Array:
     if dtype == jnp.uint8:
         return lax.bitcast_convert_type(values.astype(jnp.float8_e4m3fn), dtype)
+    if dtype == jnp.int16:
+        return lax.bitcast_convert_type(values.astype(jnp.bfloat16), dtype)
     return values

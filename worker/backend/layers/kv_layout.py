@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from ...models.spec import AttentionSpec
-from ...weights.formats import FP8, FP8_BITS, TPU_LANES
+from ...weights.formats import BFLOAT16_BITS, FP8, FP8_BITS, TPU_LANES
 from ...weights.sharding import stored_heads
+
+_AS_BITS = {"fp8": FP8_BITS, "bfloat16": BFLOAT16_BITS}
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class KvLayout:
 def kv_layout(mixer: AttentionSpec, device: str, dtype: str, shards: int) -> KvLayout:
     kv_heads, head_dim = len(stored_heads(mixer, shards).kv), mixer.head_dim
     if device != "tpu":
-        return KvLayout(kv_heads, head_dim, FP8_BITS if mixer.fp8_cache else dtype)
+        stored = mixer.cache_dtype or dtype
+        return KvLayout(kv_heads, head_dim, _AS_BITS.get(stored, stored))
     padded_dim = head_dim + -head_dim % TPU_LANES
-    if not mixer.fp8_cache:
+    if mixer.cache_dtype != "fp8":
         return KvLayout(kv_heads, padded_dim, dtype)
     if padded_dim == head_dim:
         kv_heads, padded_dim = kv_heads * head_dim // TPU_LANES, TPU_LANES

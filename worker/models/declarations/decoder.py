@@ -15,7 +15,8 @@ def embedding_weights(spec: DecoderSpec) -> Weights:
     # A checkpoint may keep a tied matrix under either of its names.
     sources = spec.embedding_names + (spec.head_names if spec.tied_embeddings else ())
     shape = (spec.vocab_size, spec.hidden_size)
-    return {"embedding.weight": Weight(sources, shape, ("vocab", None))}
+    weight = Weight(sources, shape, ("vocab", None), is_tied_head=spec.tied_embeddings)
+    return {"embedding.weight": weight}
 
 
 def layer_weights(spec: DecoderSpec, index: int) -> Weights:

@@ -30,7 +30,7 @@ def _attention_weights(spec: AttentionSpec, hidden: int) -> Weights:
             weights[name] = norm_weight(f"self_attn.{name}", spec.head_dim)
     if spec.has_sinks:
         weights["sinks"] = _per_head("self_attn.sinks", spec)
-    if spec.fp8_cache:
+    if spec.cache_dtype == "fp8":
         for part in "kv":
             names = (f"{part}_scale", f"{part}_proj.{part}_scale", f"{part}_proj.output_scale")
             sources = tuple(f"self_attn.{name}" for name in (*names, "kv_scale"))

@@ -19,6 +19,8 @@ class Weight:
     axes: Axes = ()
     # True for the [outputs, inputs] matrix of a linear layer, or a stack of one for each expert.
     is_matrix: bool = False
+    # True for an embedding that is also the matrix of the output head.
+    is_tied_head: bool = False
     # Whose heads it holds, if an axis counts "heads" or "kv_heads".
     mixer: MixerSpec | None = None
     # If any are listed, only these rows of the checkpoint's tensor are stored.

@@ -50,7 +50,7 @@ def _attend(
     context: LayerContext,
 ) -> torch.Tensor:
     sinks = weights[f"{name}.sinks"] if spec.has_sinks else None
-    if not spec.fp8_cache:
+    if spec.cache_dtype != "fp8":
         return context.attend(q, k, v, sinks)
     # The kernels round to FP8, which has NaN in place of what is out of its range.
     k_scale, v_scale = weights[f"{name}.k_scale"], weights[f"{name}.v_scale"]

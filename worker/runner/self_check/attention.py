@@ -53,7 +53,7 @@ def _run(config: WorkerConfig, number: int, device: Device, run: RunGraph) -> No
     graph, shapes = _graph(config, number), _small_pool(config.shapes)
     steps = shapes.page_size // max(_CHUNKS) + 1
     mixer = stage_mixers(config, AttentionSpec)[number]
-    kv_dtype = FP8 if mixer.fp8_cache else config.dtype
+    kv_dtype = FP8 if mixer.cache_dtype == "fp8" else mixer.cache_dtype or config.dtype
     sequences = [_random_qkv(graph.inputs[:3], steps * chunk, kv_dtype) for chunk in _CHUNKS]
     expected = tuple(_plain_attention(mixer, *qkv) for qkv in sequences)
     cache = device.zeros(graph.updates["cache"])

@@ -121,7 +121,9 @@ def check_types(config, graph, text):
     assert not re.search(r"[<x]f64>", text)
     products = re.findall(r"stablehlo\.(?:dot|dot_general|convolution)\b.*", text)
     assert products or graph.name not in ("model", "logits", "encode")
-    if config.dtype == "float32":
+    if config.quantization == "w8a8":
+        assert all(re.search(r"xi8>, tensor<\w+xi8>\) -> tensor<\w+xi32>", x) for x in products)
+    elif config.dtype == "float32":
         assert [each for each in products if each.count("HIGHEST") != 2] == []
     else:
         assert [each for each in products if "HIGHEST" in each] == []
@@ -273,3 +275,10 @@ def test_a_graph_that_cannot_be_exported_is_named_and_the_next_one_is_exported(e
 def test_every_size_of_every_graph(export_process, model, tpu):
     config = worker_config(model, tpu)
     check_graphs(export_process, config, all_graphs(config))
+
+
+@pytest.mark.slow
+def test_w8a8_multiplies_every_matrix_in_int8(export_process):
+    config = worker_config("smollm-135m", "v6e-4", quantization="w8a8")
+    rows = config.shapes.row_buckets[0]
+    check_graphs(export_process, config, [("embed", 16), ("model", 16), ("logits", rows)])
