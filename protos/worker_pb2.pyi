@@ -22,7 +22,7 @@ class ToWorker(_message.Message):
     def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "reset", "released_slots", "weights", "dropped_loras", "lora_loads", "lora_activations", "admissions", "edits", "encodes", "dropped_tickets", "decode_slots", "chunk_slots", "chunk_lengths", "decode_tokens", "image_spans", "token_bucket", "row_bucket")
+    __slots__ = ("epoch", "number", "reset", "released_slots", "weights", "dropped_loras", "lora_loads", "lora_activations", "admissions", "edits", "encodes", "dropped_tickets", "decode_slots", "chunk_slots", "chunk_lengths", "decode_tokens", "image_spans", "token_bucket", "row_bucket", "draft_lengths", "draft_tokens", "decode_positions")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,9 @@ class Step(_message.Message):
     IMAGE_SPANS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUCKET_FIELD_NUMBER: _ClassVar[int]
     ROW_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     reset: bool
@@ -61,7 +64,10 @@ class Step(_message.Message):
     image_spans: _containers.RepeatedCompositeFieldContainer[ImageSpan]
     token_bucket: int
     row_bucket: int
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., weights: _Optional[_Union[_engine_state_pb2.Weights, _Mapping]] = ..., dropped_loras: _Optional[_Iterable[bytes]] = ..., lora_loads: _Optional[_Iterable[_Union[_engine_state_pb2.LoraAdapter, _Mapping]]] = ..., lora_activations: _Optional[_Iterable[_Union[LoraActivation, _Mapping]]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[BlockTableEdits, _Mapping]]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., dropped_tickets: _Optional[_Iterable[int]] = ..., decode_slots: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., decode_tokens: _Optional[_Iterable[int]] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., token_bucket: _Optional[int] = ..., row_bucket: _Optional[int] = ...) -> None: ...
+    draft_lengths: _containers.RepeatedScalarFieldContainer[int]
+    draft_tokens: _containers.RepeatedScalarFieldContainer[int]
+    decode_positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., weights: _Optional[_Union[_engine_state_pb2.Weights, _Mapping]] = ..., dropped_loras: _Optional[_Iterable[bytes]] = ..., lora_loads: _Optional[_Iterable[_Union[_engine_state_pb2.LoraAdapter, _Mapping]]] = ..., lora_activations: _Optional[_Iterable[_Union[LoraActivation, _Mapping]]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[BlockTableEdits, _Mapping]]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., dropped_tickets: _Optional[_Iterable[int]] = ..., decode_slots: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., decode_tokens: _Optional[_Iterable[int]] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., token_bucket: _Optional[int] = ..., row_bucket: _Optional[int] = ..., draft_lengths: _Optional[_Iterable[int]] = ..., draft_tokens: _Optional[_Iterable[int]] = ..., decode_positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LoraActivation(_message.Message):
     __slots__ = ("digest", "lora_slot")

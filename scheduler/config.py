@@ -5,6 +5,15 @@ from dataclasses import dataclass
 from ..protos.shapes_pb2 import Shapes
 
 
+@dataclass(frozen=True)
+class NgramConfig:
+    # The most draft tokens of a sequence in a step.
+    num_tokens: int
+    # The sizes of the n-grams that are looked up.
+    lookup_min: int
+    lookup_max: int
+
+
 @dataclass
 class SchedulerConfig:
     shapes: Shapes
@@ -12,6 +21,8 @@ class SchedulerConfig:
     hosts_per_stage: int = 1
     async_scheduling: bool = True
     max_queued_requests: int = 4096
+    # None without speculative decoding. It needs one stage, and no recurrent cache group.
+    ngram: NgramConfig | None = None
 
     step_timeout: float = 60.0
     # How long a worker that said it was compiling may then stay silent.

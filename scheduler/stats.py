@@ -58,6 +58,10 @@ class Failover:
 class SchedulerStats:
     prompt_tokens: int = 0
     generation_tokens: int = 0
+    # Of speculative decoding. A draft is the draft tokens of one sequence in one step.
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
@@ -88,3 +92,9 @@ class SchedulerStats:
     end_to_end: Histogram = field(default_factory=Histogram)
     prompt_length: Histogram = field(default_factory=lambda: Histogram(LENGTH_BOUNDS))
     output_length: Histogram = field(default_factory=lambda: Histogram(LENGTH_BOUNDS))
+
+    def record_draft(self, num_tokens: int, num_accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += num_tokens
+        self.accepted_tokens += num_accepted
+        self.generation_tokens += num_accepted

@@ -29,6 +29,7 @@ from .model.quantization import online_quantization, with_kv_cache_dtype
 from .parallel import ParallelConfig, make_parallel_config
 from .settings import Settings
 from .sizing.shapes import Sizer
+from .speculation import check_speculation
 
 # What vLLM and SGLang call the weights that a server starts with.
 FIRST_WEIGHT_VERSION = "default"
@@ -137,6 +138,8 @@ def build_engine_config(settings: Settings) -> EngineConfig:
         raise StartError(
             f"--mm-processor-kwargs is for images, which {settings.shown_model} cannot take."
         )
+    if settings.speculative_config:
+        check_speculation(spec, parallel_config.num_stages)
     files = files.pin_small_files()
     weights = WeightFiles(files)
     spec = _untie_own_head(spec, weights)

@@ -1,7 +1,7 @@
 """The one model of settings behind the flags, --config files, Serve's arguments and their page."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
@@ -9,6 +9,7 @@ from ...protos.urls import without_secrets
 from ...worker.backend.compilation.cache import DEFAULT_MAX_BYTES
 from . import values
 from .lora_modules import LoraModules
+from .speculation import SpeculativeConfig
 from .values import Count, Json, Seconds, Text, Tokens, many, spelled
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -198,6 +199,12 @@ class Settings(BaseModel):
     async_scheduling: bool = _flag(
         True, _ENGINE, "Keep the next step queued on the worker while one runs."
     )
+    speculative_config: SpeculativeConfig = _flag(
+        {},
+        _ENGINE,
+        'Speculative decoding, such as {"method": "ngram", "num_speculative_tokens": 15}. It '
+        "changes no text.",
+    )
     max_logprobs: Annotated[values.Whole, values.max_logprobs] = _flag(
         20,
         _ENGINE,
@@ -337,6 +344,10 @@ class Settings(BaseModel):
     @property
     def takes_images(self) -> bool:
         return not self.language_model_only and self.limit_mm_per_prompt.get("image") != 0
+
+    @property
+    def num_speculative_tokens(self) -> int:
+        return cast("int", self.speculative_config.get("num_speculative_tokens", 0))
 
     @property
     def autoscales(self) -> bool:

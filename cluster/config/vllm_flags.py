@@ -73,8 +73,7 @@ REASONS: dict[str, dict[str, VllmFlag]] = {
         "lora_dtype": _only("auto"),
         "fully_sharded_loras": _SWITCH,
     },
-    "Speculative decoding is not implemented. Leave it out: answers are the same.": {
-        "speculative_config": _REFUSED,
+    "Use --speculative-config.": {
         "speculative_model": _REFUSED,
         "num_speculative_tokens": _REFUSED,
     },

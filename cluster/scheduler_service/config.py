@@ -4,7 +4,7 @@ import gc
 import secrets
 from typing import Any
 
-from ...scheduler.config import SchedulerConfig
+from ...scheduler.config import NgramConfig, SchedulerConfig
 from ..config.engine import EngineConfig
 from ..config.settings import Settings
 
@@ -24,6 +24,7 @@ def scheduler_config(engine_config: EngineConfig) -> SchedulerConfig:
         num_stages=parallel_config.num_stages,
         hosts_per_stage=parallel_config.hosts_per_stage,
         async_scheduling=settings.async_scheduling,
+        ngram=_ngram_config(settings.speculative_config),
         step_overhead=_STEP_OVERHEAD[parallel_config.device],
         pixel_budget_tiles=_PIXEL_BUDGET_BYTES // (3 * vision.tile_size**2) if vision else 0,
         first_ticket=1 + secrets.randbits(62),
@@ -39,6 +40,11 @@ def scheduler_limits(settings: Settings) -> dict[str, Any]:
         "recovery_timeout": settings.recovery_timeout,
         "leave_timeout": settings.shutdown_timeout,
     }
+
+
+def _ngram_config(given: dict[str, Any]) -> NgramConfig | None:
+    keys = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    return NgramConfig(*(given[key] for key in keys)) if given else None
 
 
 def collect_garbage_rarely() -> None:

@@ -25,6 +25,8 @@ class InflightStep:
         self.spans: list[RowSpan] = []
         # The first so many rows decode.
         self.num_decodes = 0
+        # By decoding row: its draft tokens. Their own rows follow those of `slots`, in this order.
+        self.drafts: dict[int, list[int]] = {}
         # Sequences with a chunk in the step; those whose last chunk it is; those that it finishes.
         self.chunks: list[RunningSequence] = []
         self.prefilled: list[RunningSequence] = []
@@ -56,12 +58,16 @@ class InflightSteps:
         self.steps: deque[InflightStep] = deque()
         # Of the last step that was sent.
         self.last_number = 0
+        # The last step with tokens had drafts, so the workers do not know how far its slots came.
+        self.had_drafts = False
         self._num_workers = num_workers
         self._sampling_rank = sampling_rank
 
     def add(self, step: InflightStep) -> None:
         self.steps.append(step)
         self.last_number = step.number
+        if step.slots or step.chunks:
+            self.had_drafts = bool(step.drafts)
 
     def discard(self, slot: int) -> None:
         for step in self.steps:
@@ -75,8 +81,8 @@ class InflightSteps:
         step = self.steps[result.number - self.steps[0].number]
         step.num_results += 1
         if rank == self._sampling_rank:
-            if len(result.tokens) != len(step.slots):
-                count, rows = len(result.tokens), len(step.slots)
+            rows = len(step.slots) + (sum(map(len, step.drafts.values())) if step.drafts else 0)
+            if (count := len(result.tokens)) != rows:
                 raise ReplicaFault(f"step {step.number} gave {count} tokens for {rows} rows")
             if len(result.pooled) != len(step.pooled):
                 count, rows = len(result.pooled), len(step.pooled)

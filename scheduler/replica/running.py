@@ -1,8 +1,11 @@
 """A sequence on one replica, from its admission until it finishes or is moved."""
 
+from functools import cached_property
+
 from ..cache.encoder_cache import ImageUse
 from ..cache.manager import BlockTables
 from ..requests.sequence import Sequence
+from .acceptance import Acceptance
 from .decode_batch import DecodeBatch
 
 _NO_RANKS: frozenset[int] = frozenset()
@@ -44,6 +47,10 @@ class RunningSequence:
         self._awaited_ranks = _NO_RANKS
         if sequence.group.has_grammar and self.samples:
             self._awaited_ranks = frozenset(range(num_workers))
+
+    @cached_property
+    def acceptance(self) -> Acceptance:
+        return Acceptance()
 
     def num_computed_tokens(self) -> int:
         """Tokens whose KV is cached, or will be once the scheduled steps have run."""
@@ -97,6 +104,15 @@ class RunningSequence:
         assert self.batch is not None
         self._num_computed = self.batch.remove(self.slot)
         self.batch = None
+
+    def accept_drafts(self, count: int) -> None:
+        """Counts so many draft tokens as computed. With its last token it leaves its batch."""
+        batch = self.batch
+        assert batch is not None
+        self.leave_batch()
+        self._num_computed += count
+        if self._num_computed < self.sequence.max_length - 1:
+            self.join(batch)
 
     def mark_removed(self) -> None:
         if self.batch is not None:

@@ -14,6 +14,7 @@ from ..replica.state import ReplicaState
 from ..requests.sequence import Sequence
 from ..stats import SchedulerStats
 from .chunking import num_prefill_tokens
+from .speculation import Drafts, Speculator
 
 
 class StepBuilder:
@@ -30,13 +31,19 @@ class StepBuilder:
         self._token_buckets = shapes.token_buckets[:]
         self._decode_buckets = shapes.decode_buckets[:] + self._token_buckets
         self._row_buckets = shapes.row_buckets[:]
+        self._speculator = config.ngram and Speculator(config, config.ngram)
 
     def build(self, replica: ReplicaState, with_tokens: bool) -> ToWorker | None:
         """The step to send now, or None if there is nothing to do or no room for it."""
-        if len(replica.inflight.steps) >= self._max_inflight:
+        steps = replica.inflight.steps
+        if len(steps) >= self._max_inflight or (steps and steps[-1].drafts):
             return None
         batch = replica.micro_batches.next_batch() if with_tokens else None
         if batch is not None and not self._make_room(replica, batch):
+            return None
+        drafts = batch and self._speculator and self._speculator.propose(replica, batch)
+        if drafts and steps:
+            # A draft follows the last token, which is still in flight.
             return None
 
         message = ToWorker()
@@ -50,7 +57,11 @@ class StepBuilder:
         if batch is not None and batch.size:
             grown = self._grow(replica, batch, step)
             replica.micro_batches.schedule(batch, step, inflight)
+            if replica.inflight.had_drafts:
+                _write_positions(replica, step)
         num_tokens = inflight.num_decodes = len(inflight.slots)
+        if drafts:
+            num_tokens += _add_drafts(drafts, step, inflight)
         if replica.prefilling and with_tokens:
             num_tokens += self._add_chunks(replica, step, inflight)
         if replica.kv_cache.windows:
@@ -171,9 +182,27 @@ class StepBuilder:
     ) -> None:
         buckets = self._token_buckets if inflight.chunks else self._decode_buckets
         step.token_bucket = bucket = bucket_for(num_tokens, buckets)
-        if inflight.slots:
-            step.row_bucket = bucket_for(len(inflight.slots), self._row_buckets)
+        if num_rows := len(inflight.slots) + len(step.draft_tokens):
+            step.row_bucket = bucket_for(num_rows, self._row_buckets)
         totals = self._stats.replicas[replica.id]
         totals.steps += 1
         totals.tokens += num_tokens
         totals.bucket_tokens += bucket
+
+
+def _add_drafts(drafts: Drafts, step: Step, inflight: InflightStep) -> int:
+    """Returns how many tokens they have."""
+    for row, slot in enumerate(inflight.slots):
+        step.draft_lengths.append(len(tokens := drafts.get(slot, [])))
+        if tokens:
+            step.draft_tokens.extend(tokens)
+            inflight.drafts[row] = tokens
+    return len(step.draft_tokens)
+
+
+def _write_positions(replica: ReplicaState, step: Step) -> None:
+    """After a step with drafts. No token is in flight then."""
+    for slot in step.decode_slots:
+        tokens = replica.slots.running[slot].sequence.tokens
+        step.decode_tokens.append(tokens[-1])
+        step.decode_positions.append(len(tokens) - 1)

@@ -1,6 +1,7 @@
 """Applying a step's result: its outputs go to their ingresses, and sequences finish."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 from ...protos.sampling_pb2 import TokenLogprobs
 from ...protos.scheduler_pb2 import Finish, ToIngress
@@ -21,7 +22,7 @@ class ResultProcessor:
         """Takes a step that every worker of the replica has answered."""
         result = step.result
         assert result is not None
-        tokens = result.tokens[:]
+        tokens = result.tokens[: len(step.slots)]
         if step.chunks and result.prompt_logprobs:
             self._send_prompt_logprobs(step, result)
         if result.failures:
@@ -35,6 +36,8 @@ class ResultProcessor:
         if not replica.slots.stop_tokens.isdisjoint(tokens):
             for running in _find_stopped(replica, step, tokens):
                 self._finish(replica, running, Finish.STOP, now)
+        if step.drafts:
+            self._verify_drafts(replica, step, result, now)
         for running in step.finishing:
             if not running.removed:
                 self._finish(replica, running, Finish.LENGTH, now)
@@ -61,7 +64,7 @@ class ResultProcessor:
         self, replica: ReplicaState, step: InflightStep, result: StepResult, now: float
     ) -> None:
         for failure in result.failures:
-            if failure.row not in step.discarded_rows:
+            if failure.row < len(step.slots) and failure.row not in step.discarded_rows:
                 running = replica.slots.running[step.slots[failure.row]]
                 step.discard(running.slot)
                 self._finish(replica, running, Finish.REJECTED, now, failure.message)
@@ -87,6 +90,49 @@ class ResultProcessor:
             if logprobs:
                 _add_logprobs(message, logprobs, range(start, end), discarded)
             message.tokens.extend(own)
+
+    def _verify_drafts(
+        self, replica: ReplicaState, step: InflightStep, result: StepResult, now: float
+    ) -> None:
+        """The row of an accepted draft token gives the token after it."""
+        failed, end = {failure.row for failure in result.failures}, len(step.slots)
+        logprobs = dict(zip(result.logprob_rows, result.logprobs, strict=True))
+        for own_row, draft in step.drafts.items():
+            rows, end = [own_row, *range(end, end + len(draft))], end + len(draft)
+            running = replica.slots.running.get(step.slots[own_row])
+            if running is None or own_row in step.discarded_rows:
+                continue
+            accepted = []
+            for token, (row, next_row) in zip(draft, pairwise(rows), strict=True):
+                # The next step meets a failure again, in the sequence's own row.
+                if result.tokens[row] != token or next_row in failed:
+                    break
+                accepted.append((result.tokens[next_row], logprobs.get(next_row)))
+            self._stats.record_draft(len(draft), len(accepted))
+            if accepted:
+                self._append_accepted(replica, running, accepted, now)
+
+    def _append_accepted(
+        self,
+        replica: ReplicaState,
+        running: RunningSequence,
+        accepted: list[tuple[int, TokenLogprobs | None]],
+        now: float,
+    ) -> None:
+        sequence = running.sequence
+        message = self._ingresses.outbox[sequence.ingress_id]
+        for token, logprobs in accepted:
+            if logprobs is not None:
+                message.logprob_rows.append(len(message.tokens))
+                message.logprobs.append(logprobs)
+            message.ids.append(sequence.id)
+            message.tokens.append(token)
+            sequence.tokens.append(token)
+        running.accept_drafts(len(accepted))
+        if sequence.has_stopped():
+            self._finish(replica, running, Finish.STOP, now)
+        elif running.batch is None:
+            self._finish(replica, running, Finish.LENGTH, now)
 
     def _send_cached_tokens(self, step: InflightStep) -> None:
         for running in step.prefilled:

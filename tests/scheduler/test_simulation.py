@@ -1,6 +1,8 @@
 """Random traffic and faults. The stand-in workers assert budgets, shapes and page ownership."""
 
 from collections import Counter
+from functools import cache
+from itertools import takewhile
 from random import Random
 
 import pytest
@@ -9,10 +11,12 @@ from podserve.protos.cache_groups import pages_needed
 from podserve.protos.engine_state_pb2 import EngineState
 from podserve.protos.priorities import BACKGROUND_PRIORITY
 from podserve.protos.scheduler_pb2 import Finish
+from podserve.scheduler.config import NgramConfig
 from podserve.scheduler.requests import token_log
+from podserve.scheduler.step.speculation import Speculator
 from tests.support.simulated_autoscaling import SimulatedAutoscaling
 from tests.support.simulation import Simulation
-from tests.support.standin_model import BROKEN_FILES, make_shapes, with_groups
+from tests.support.standin_model import BROKEN_FILES, expected_answer, make_shapes, with_groups
 from tests.support.traffic import submit_random
 
 
@@ -22,11 +26,12 @@ def short_token_log(monkeypatch):
     monkeypatch.setattr(token_log, "_STEPS", 3)
 
 
-def add_random_groups(shapes, random: Random) -> None:
+def add_random_groups(shapes, random: Random, has_states: bool) -> None:
     """Windows, states or both, in pools that hold from one request to many."""
     window = {"window": random.choice([2, 7, 16, 33]), "num_tables": random.choice([1, 3])}
     states = {"page_size": random.choice([1, 2, 5, shapes.pages_per_slot]), "num_pages": 1}
-    groups = random.choice([[window], [window | {"num_pages": 1}], [states], [window, states]])
+    choices = [[window], [window | {"num_pages": 1}], [states], [window, states]]
+    groups = random.choice(choices if has_states else choices[:2])
     with_groups(shapes, *groups, full="num_pages" in groups[0] or random.random() < 0.6)
     for pool, pages in pages_needed(shapes, shapes.max_model_len).items():
         owner = shapes.cache_groups[pool] if pool else shapes
@@ -57,14 +62,14 @@ def random_deployment(
         shapes.max_loras = random.choice([1, 2, 4])
         shapes.max_cpu_loras = shapes.max_loras + random.choice([0, 1, 8])
     if hybrid:
-        add_random_groups(shapes, random)
+        add_random_groups(shapes, random, has_states="ngram" not in config)
     return Simulation(
         shapes,
         replicas=replicas,
         ingresses=random.choice([1, 3]),
         seed=seed,
         pace=random.choice([0.6, 1.0]),
-        num_stages=random.choice([1, 1, 1, 2, 3]),
+        num_stages=1 if "ngram" in config else random.choice([1, 1, 1, 2, 3]),
         hosts_per_stage=random.choice([1, 1, 2]),
         async_scheduling=random.random() < 0.8,
         pixel_budget_tiles=random.choice([1, 4, 64]),
@@ -124,8 +129,10 @@ def administer(simulation: Simulation, rate: float) -> None:
             simulation.begin_update(random.choice([b"", b"", BROKEN_FILES]))
 
 
-def run(seed, replicas, ticks, arrivals, faults, changes=0.0, **kind) -> Counter:
+def run(seed, replicas, ticks, arrivals, faults, changes=0.0, on_start=None, **kind) -> Counter:
     simulation = random_deployment(seed, replicas, **kind)
+    if on_start:
+        on_start(simulation)
     for _ in range(ticks):
         come_and_go(simulation, arrivals)
         disturb(simulation, faults)
@@ -143,6 +150,8 @@ def run(seed, replicas, ticks, arrivals, faults, changes=0.0, **kind) -> Counter
         aborts=sum(finish.reason == Finish.ABORTED for finish in finishes),
         activations=sum(len(step.lora_activations) for _, step in simulation.steps),
         images=len(simulation.transfers),
+        drafted=simulation.scheduler.stats.draft_tokens,
+        accepted=simulation.scheduler.stats.accepted_tokens,
     )
 
 
@@ -211,6 +220,33 @@ def test_each_token_is_of_its_adapter_and_weights_through_updates_pauses_and_fau
     seen = sum(runs, Counter())
     names = ("updates", "failed updates", "aborts", "activations", "failovers", "cached_tokens")
     assert min(seen[name] for name in names) > 10, seen
+
+
+def test_drafts_change_no_answer_through_preemption_faults_pauses_and_updates(monkeypatch):
+    """The stand-in's text never repeats itself, so drafts come from its true answer, with flaws."""
+
+    def use_answers(simulation):
+        @cache
+        def answer(id):
+            request = simulation.open[id].request
+            return expected_answer(request, simulation.config.shapes.tokens_per_tile).tokens
+
+        def draft(self, running, length):
+            sequence = running.sequence
+            true = answer(sequence.id)[len(sequence.tokens) - sequence.prompt_length :][:length]
+            tokens = [token + (simulation.random.random() < 0.15) for token in true]
+            return list(takewhile(lambda token: token not in sequence.stop_tokens, tokens))
+
+        monkeypatch.setattr(Speculator, "draft", draft)
+
+    kind = {"on_start": use_answers, "ngram": NgramConfig(5, 1, 3), "loras": True}
+    runs = (
+        run(seed, 1 + seed % 2, 200, 0.1, 0.01, 0.01 * (seed % 3 == 0), hybrid=seed % 2, **kind)
+        for seed in range(800, 830)
+    )
+    seen = sum(runs, Counter())
+    assert seen["drafted"] > seen["accepted"] > 500, seen
+    assert min(seen[name] for name in ("preemptions", "cached_tokens", "failovers")) > 10, seen
 
 
 def test_few_replicas_lose_nothing_to_faults():

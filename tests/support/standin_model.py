@@ -8,7 +8,7 @@ asserts the rules of the steps.
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 
 from podserve.protos.buckets import bucket_for
 from podserve.protos.cache_groups import pool_of, pool_sizes
@@ -154,6 +154,9 @@ class Slot:
     may_sample: bool
     lora_slot: int
     last_sample: int | None = None
+    # The draft tokens of its last step, until it is told how far it has come.
+    num_drafted: int = 0
+    rejected: set[int] = field(default_factory=set)
     # The entries so far, which the pages must agree with. None for those of a cached prefix.
     history: list[int | None] = field(default_factory=list)
 
@@ -189,21 +192,47 @@ class StandInModel:
         batch = [*step.decode_slots, *step.chunk_slots]
         assert not (batch and self.weights_error), "tokens run on a mix of weights"
         assert len(set(batch)) == len(batch)
-        assert len(step.decode_tokens) == len(step.decode_slots) * self._pipelined
-        for row, number in enumerate(step.decode_slots):
-            slot = self.slots[number]
-            assert slot.computed >= len(slot.tokens), "a slot decodes before its prompt has run"
-            token = step.decode_tokens[row] if self._pipelined else slot.last_sample
-            self._feed(slot, [token], step)
-            self._sample(slot, result)
-        offset, images = len(step.decode_slots), self._image_inputs(step)
+        draft_rows = self._decode(step, result)
+        offset, images = len(step.decode_slots) + len(draft_rows), self._image_inputs(step)
         for number, length in zip(step.chunk_slots, step.chunk_lengths, strict=True):
             inputs = [images.pop(offset + index, None) for index in range(length)]
             self._run_chunk(number, inputs, step, result)
             offset += length
+        for slot, position in draft_rows:
+            self._sample(slot, result, position)
         assert not images, "an image span lies outside the chunks"
         self._check_shape(step, offset, len(result.tokens))
         return result
+
+    def _decode(self, step: Step, result: StepResult) -> list[tuple[Slot, int]]:
+        """Returns the slot and the position of each draft token."""
+        is_told = self._pipelined or bool(step.decode_positions)
+        assert len(step.decode_tokens) == len(step.decode_slots) * is_told
+        drafts, draft_rows = iter(step.draft_tokens), []
+        for row, number in enumerate(step.decode_slots):
+            slot = self.slots[number]
+            assert slot.computed >= len(slot.tokens), "a slot decodes before its prompt has run"
+            if step.decode_positions:
+                self._take_back(slot, step.decode_positions[row])
+            assert not slot.num_drafted, "a slot goes on from a draft that was not verified"
+            token = step.decode_tokens[row] if is_told else slot.last_sample
+            slot.num_drafted = step.draft_lengths[row] if step.draft_lengths else 0
+            first = slot.computed
+            self._feed(slot, [token, *islice(drafts, slot.num_drafted)], step)
+            self._sample(slot, result, first)
+            draft_rows += [(slot, position) for position in range(first + 1, slot.computed)]
+            may_stop_from = slot.prompt_length + slot.sampling.min_tokens
+            assert not first + 1 < may_stop_from <= slot.computed, "one slot needs two biases"
+            assert not (slot.num_drafted and slot.sampling.grammar)
+        assert next(drafts, None) is None
+        return draft_rows
+
+    def _take_back(self, slot: Slot, position: int) -> None:
+        """Rejected KV stays in its page, and may be written again."""
+        assert slot.computed - slot.num_drafted <= position <= slot.computed
+        slot.rejected.update(range(position, slot.computed))
+        slot.computed, slot.num_drafted = position, 0
+        del slot.history[position:]
 
     def _apply_changes(self, step: Step, returned: int) -> None:
         if step.reset:
@@ -281,7 +310,7 @@ class StandInModel:
     def _needed_by(self, slot: Slot):
         """The pages that it may yet read or write. It forgets the others."""
         for (group, pool), table in zip(self._groups, slot.tables, strict=True):
-            first = _first_read(group, slot.computed) // group.page_size
+            first = _first_read(group, slot.computed - slot.num_drafted) // group.page_size
             for index in [index for index in table if index < first]:
                 del table[index]
             yield from ((pool, page) for pages in table.values() for page in pages)
@@ -321,7 +350,7 @@ class StandInModel:
                 chunk = chunk or result.prompt_logprobs.add(slot=number, first_position=position)
                 chunk.logprobs.add(rank=_rank(state, slot.tokens[position]))
         if slot.computed == len(slot.tokens):
-            self._sample(slot, result)
+            self._sample(slot, result, slot.computed - 1)
 
     def _feed(self, slot: Slot, values: list, step: Step) -> list[int]:
         """Reads and writes each group as its layers would. Returns the new entries."""
@@ -342,7 +371,7 @@ class StandInModel:
                 index = position // group.page_size
                 assert (index + 1) * group.page_size > slot.cached, "a shared page is written"
                 for page in self._pages_at(slot, number, index, step):
-                    assert position not in page, "KV is written twice"
+                    assert position not in page or position in slot.rejected, "KV is written twice"
                     if is_state:
                         page.clear()
                     page[position] = history[position]
@@ -369,10 +398,10 @@ class StandInModel:
             history[start:stop] = found
         assert None not in found, "an entry is read that was never written"
 
-    def _sample(self, slot: Slot, result: StepResult) -> None:
+    def _sample(self, slot: Slot, result: StepResult, position: int) -> None:
         assert slot.may_sample, "a slot samples before its grammar is ready"
-        state, row = slot.history[-1], len(result.tokens)
-        slot.last_sample = _sample_token(state, slot.sampling, slot.computed - slot.prompt_length)
+        state, row = slot.history[position], len(result.tokens)
+        slot.last_sample = _sample_token(state, slot.sampling, position + 1 - slot.prompt_length)
         result.tokens.append(slot.last_sample)
         if slot.sampling.HasField("logprobs"):
             result.logprob_rows.append(row)

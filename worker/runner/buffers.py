@@ -42,8 +42,13 @@ class ScheduledSequences:
         ids = np.array([*step.decode_slots, *step.chunk_slots], np.int32)
         lengths = np.ones(len(ids), np.int32)
         lengths[decoding:] = step.chunk_lengths
+        if step.draft_lengths:
+            lengths[:decoding] += step.draft_lengths
+        positions = batch.columns["computed"][ids]
+        if step.decode_positions:
+            positions[:decoding] = step.decode_positions
         offsets = np.cumsum(lengths, dtype=np.int32) - lengths
-        return ScheduledSequences(ids, batch.columns["computed"][ids], offsets, lengths, decoding)
+        return ScheduledSequences(ids, positions, offsets, lengths, decoding)
 
     @property
     def ends(self) -> np.ndarray:
@@ -59,6 +64,13 @@ class ScheduledSequences:
         return np.arange(len(shifts)) + shifts
 
     @property
+    def draft_indices(self) -> np.ndarray:
+        """Where the draft tokens are in the flat batch."""
+        is_draft = np.ones(self.lengths[: self.num_decoding].sum(), bool)
+        is_draft[self.offsets[: self.num_decoding]] = False
+        return np.flatnonzero(is_draft)
+
+    @property
     def chunks(self) -> range:
         return range(self.num_decoding, len(self.slots))
 
@@ -72,10 +84,13 @@ class EmbedBuffers:
         packed = self.packed[: 3 * step.token_bucket].reshape(3, -1)
         ids, sources, image_rows = packed
         ids[:], sources[:], image_rows[:] = 0, -1, -1
+        decoding = seqs.offsets[: seqs.num_decoding]
         if step.decode_tokens:
-            ids[: seqs.num_decoding] = step.decode_tokens
+            ids[decoding] = step.decode_tokens
         else:
-            sources[: seqs.num_decoding] = seqs.slots[: seqs.num_decoding]
+            sources[decoding] = seqs.slots[: seqs.num_decoding]
+        if step.draft_tokens:
+            ids[seqs.draft_indices] = step.draft_tokens
         for i in seqs.chunks:
             position, offset, length = seqs.positions[i], seqs.offsets[i], seqs.lengths[i]
             tokens = batch.tokens[seqs.slots[i]]

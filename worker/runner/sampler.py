@@ -63,23 +63,26 @@ class Sampler:
     def sample(
         self, step: Step, seqs: ScheduledSequences, hidden: jax.Array, out: PendingStep
     ) -> None:
-        """Samples for each sequence whose tokens are now all computed."""
-        ends = seqs.ends
-        chosen = np.flatnonzero(ends >= self._batch.columns["admitted"][seqs.slots])
-        if not len(chosen):
+        """Samples for each sequence whose tokens are now all computed, then after each draft."""
+        indices = seqs.offsets + seqs.lengths - 1
+        indices[: seqs.num_decoding] = seqs.offsets[: seqs.num_decoding]
+        indices = indices[seqs.ends >= self._batch.columns["admitted"][seqs.slots]]
+        if not len(indices):
             return
+        if step.draft_tokens:
+            indices = np.concatenate([indices, seqs.draft_indices])
         bucket = step.row_bucket
-        slots = pad(self.row_slots[:bucket], seqs.slots[chosen], self._batch.padding)
+        slots = pad(self.row_slots[:bucket], seqs.token_slots[indices], self._batch.padding)
         rows = self._batch.columns[slots]
-        positions = pad(np.empty(bucket, np.int64), ends[chosen])
+        positions = pad(np.empty(bucket, np.int64), seqs.token_positions[indices] + 1)
 
-        raw = self._logits(step, hidden, (seqs.offsets + seqs.lengths - 1)[chosen], bucket)
+        raw = self._logits(step, hidden, indices, bucket)
         logits = self._add_bias(raw, rows, slots, positions)
         logits = self._penalize(logits, rows, slots, seqs.num_decoding)
         logits = self._mask(logits, rows, slots, out)
         filters = self._filters(logits, rows)
         out.tokens = self._sample_tokens(logits, filters, rows, slots, positions)
-        out.num_rows = len(chosen)
+        out.num_rows = len(indices)
 
         wanted = np.flatnonzero(rows["logprobs"] >= 0)
         if len(wanted):

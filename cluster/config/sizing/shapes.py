@@ -156,10 +156,12 @@ class Sizer:
         settings, defaults = self.settings, _DEFAULTS[self.parallel_config.device]
         seqs, budget = self._step_limits()
         page_size = self._page_size(context, seqs, budget)
+        # There are rows for one sequence's whole draft, at least.
+        rows = max(seqs, min(1 + settings.num_speculative_tokens, budget))
         shapes = Shapes(
             token_buckets=self._token_buckets(budget),
-            decode_buckets=() if self.spec.pooling else _up_to(seqs, defaults.decode_buckets),
-            row_buckets=_up_to(seqs, _doubling(defaults.row_buckets, seqs)),
+            decode_buckets=() if self.spec.pooling else _up_to(rows, defaults.decode_buckets),
+            row_buckets=_up_to(rows, _doubling(defaults.row_buckets, rows)),
             max_num_batched_tokens=budget,
             max_num_seqs=seqs,
             max_model_len=context,

@@ -99,7 +99,7 @@ def test_a_flag_that_changes_nothing_passes_and_leaves_the_model_after_it(run, n
         ("--lora-dtype float16", "has the type of --dtype"),
         ("--cpu-offload-gb=16", "--cpu-offload-gb '16'. Weights and KV stay"),
         ("--load-format dummy", "'dummy'. It reads safetensors"),
-        ("--speculative-config.method ngram", "Speculative decoding"),
+        ("--num-speculative-tokens 3", "Use --speculative-config"),
         ("--structured-outputs-config.disable_any_whitespace true", "llguidance"),
         ("--ssl-keyfile key.pem", "plain HTTP"),
         ("--hf-token", "HF_TOKEN"),
