@@ -57,7 +57,7 @@ def test_who_may_call_is_no_reason_for_new_workers():
 
     lists = dict.fromkeys(["allowed_origins", "allowed_headers", "allowed_methods"], ("a",))
     assert name(allow_unauthenticated=True, allow_credentials=True, **lists) == name()
-    assert name(max_queued_requests=3) != name()
+    assert name(max_num_seqs=3) != name()
 
 
 def test_rays_folder_is_closed_to_others_and_never_a_link(tmp_path, monkeypatch):
