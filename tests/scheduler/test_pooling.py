@@ -12,9 +12,9 @@ from tests.support.standin_model import VOCABULARY, StandInModel
 
 
 class PoolingModel(StandInModel):
-    def _sample(self, slot, result):
+    def _sample(self, slot, result, position):
         """A hash of all the sequence's KV, and how many of its tokens this slot did not compute."""
-        result.pooled.append(b"%d %d" % (slot.history[-1], slot.cached))
+        result.pooled.append(b"%d %d" % (slot.history[position], slot.cached))
 
 
 def check_output(simulation, client):
