@@ -56,12 +56,15 @@ constraints: .venv/pyvenv.cfg
 # A TPU host shows its chips as these device files, and needs libtpu.
 TPU_EXTRA = $(if $(shell ls /dev/accel[0-9]* /dev/vfio/[0-9]* 2>/dev/null),--editable '.[tpu]')
 
-.venv/.serve: pyproject.toml constraints.txt .venv/pyvenv.cfg
+# An install also compiles the CPU's kernels.
+INSTALLED_FROM := pyproject.toml setup.py constraints.txt $(wildcard worker/backend/cpu/csrc/*)
+
+.venv/.serve: $(INSTALLED_FROM) .venv/pyvenv.cfg
 	@echo "Installing podserve into .venv (about 8 GB the first time)"
 	@$(INSTALL) --editable . $(TPU_EXTRA)
 	@touch $@
 
-.venv/.dev: pyproject.toml constraints.txt .venv/pyvenv.cfg
+.venv/.dev: $(INSTALLED_FROM) .venv/pyvenv.cfg
 	@echo "Installing podserve and its test tools into .venv (about 9 GB the first time)"
 	@$(INSTALL) --editable '.[dev]' $(TPU_EXTRA)
 	@touch $@ .venv/.serve

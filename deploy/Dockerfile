@@ -21,7 +21,7 @@ RUN uv pip install --torch-backend cpu --constraint constraints.txt \
         --requirement pyproject.toml --extra tpu \
     && ! uv pip freeze | grep -E '^(nvidia-|triton==)'
 
-COPY README.md ./
+COPY README.md setup.py ./
 COPY protos protos
 COPY scheduler scheduler
 COPY worker worker

@@ -214,7 +214,7 @@ def rounded_logprobs(path, ids, rounds_inputs=False):
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):
                 layer.weight.copy_(rounded(layer.weight))
-                if rounds_inputs:
+                if rounds_inputs and layer is not model.lm_head:
                     layer.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
         return model(torch.tensor([list(ids)])).logits[0].log_softmax(-1)
 

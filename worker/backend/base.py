@@ -20,7 +20,7 @@ from .layers.cache_layout import state_shapes
 from .layers.experts import ExpertWeights, GroupedMatmul, fused_experts
 from .layers.kv_layout import KvLayout, kv_layout
 from .layers.lora import LoraKernel, dense_lora
-from .layers.w8a8 import Int8Matmul, int8_matmul, w8a8_matmul
+from .layers.w8a8 import UNROUNDED_INPUTS, w8a8_matmul
 from .linear import plain_matmul
 from .mesh import MODEL_AXIS, abstract_mesh, partition
 from .tensors import StateSpec, TensorSpec
@@ -68,9 +68,9 @@ class Backend(ABC):
         return dense_lora
 
     @property
-    def int8_matmul_kernel(self) -> Int8Matmul:
-        """A JAX function, which the compiler divides among the devices."""
-        return int8_matmul
+    def w8a8_kernel(self) -> Kernel:
+        """A JAX function for all devices, which the compiler divides among them."""
+        return w8a8_matmul
 
     @abstractmethod
     def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
@@ -85,13 +85,19 @@ class Backend(ABC):
         return {}
 
     @property
+    def custom_calls(self) -> tuple[str, ...]:
+        """The targets that its programs call, beside those that JAX knows."""
+        return ()
+
+    @property
     def matmul_precision(self) -> str:
         return "default"
 
-    def matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    def matmul(self, x: torch.Tensor, matrix: torch.Tensor, name: str) -> torch.Tensor:
         """[rows, inputs] by [outputs, inputs] to [rows, outputs]."""
-        if self.config.quantization == "w8a8" and matrix.dtype == torch.int8:
-            return call_jax(partial(w8a8_matmul, self.int8_matmul_kernel), x, matrix)[0]
+        is_w8a8 = self.config.quantization == "w8a8" and matrix.dtype == torch.int8
+        if is_w8a8 and name not in UNROUNDED_INPUTS:
+            return call_jax(self.w8a8_kernel, x, matrix)[0]
         return self.float_matmul(x, matrix)
 
     def float_matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

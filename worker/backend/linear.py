@@ -13,8 +13,8 @@ import torch
 from ..weights.quantization import dequantize
 from .tensors import Tensors, scales_name
 
-# [rows, inputs] by [outputs, inputs] to [rows, outputs].
-Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# [rows, inputs] by [outputs, inputs], and the matrix's name, to [rows, outputs].
+Matmul = Callable[[torch.Tensor, torch.Tensor, str], torch.Tensor]
 # A matrix's name and [rows, inputs] to what the rows' adapters add to its product, if it has any.
 LoraDelta = Callable[[str, torch.Tensor], torch.Tensor | None]
 
@@ -23,7 +23,7 @@ def plain_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     return x @ matrix.to(x.dtype).T
 
 
-_matmul: ContextVar[Matmul] = ContextVar("matmul", default=plain_matmul)
+_matmul: ContextVar[Matmul] = ContextVar("matmul", default=lambda x, w, _: plain_matmul(x, w))
 _lora_delta: ContextVar[LoraDelta] = ContextVar("lora_delta", default=lambda name, x: None)
 
 
@@ -51,7 +51,7 @@ def linear(x: torch.Tensor, weights: Tensors, name: str) -> torch.Tensor:
     matrix, scales = weights[f"{name}.weight"], weights.get(scales_name(f"{name}.weight"))
     if scales is not None and scales.shape[1] > 1:
         matrix, scales = dequantize(matrix, scales), None
-    y = _matmul.get()(x.flatten(0, -2), matrix)
+    y = _matmul.get()(x.flatten(0, -2), matrix, name)
     if scales is not None:
         y = (y * scales.squeeze(1)).to(x.dtype)
     if (bias := weights.get(f"{name}.bias")) is not None:

@@ -84,8 +84,7 @@ class Graph:
 
     @property
     def kind(self) -> str:
-        """`sample` for `sample_greedy`: the label under which runs are counted."""
-        return self.name.partition("_")[0]
+        return graph_kind(self.name)
 
     @property
     def label(self) -> str:
@@ -107,6 +106,11 @@ class Graph:
         resident = dict(zip(names, arguments, strict=False))
         outputs = self.function(resident, *arguments[len(names) :])
         return [*(resident[name] for name in self.updates), *outputs]
+
+
+def graph_kind(name: str) -> str:
+    """`sample` for `sample_greedy`: the label under which runs are counted."""
+    return name.partition("_")[0]
 
 
 # Gives a graph. It must pickle if the graph is for a TPU, which is traced in another process.

@@ -67,11 +67,16 @@ def test_w8a8_equals_transformers_with_rounded_weights_and_activations(is_tied):
         assert errors_against(job, rounded_logprobs(model, ids)).median() > 1e-3
 
 
-@pytest.mark.reference
 def test_a_bfloat16_cache_equals_transformers_with_rounded_keys_and_values():
     def attention(module, q, k, v, *arguments, **options):
-        k, v = (x.bfloat16().float() for x in (k, v))
-        return sdpa_attention_forward(module, q, k, v, *arguments, **options)
+        """A value halfway between two may go either way, so it takes the cache's own choice."""
+        cache = engine.programs.resident[f"layers.{module.layer_idx}.cache"]
+        pages = torch.tensor(engine.programs.device.download(cache)[job.pages])
+        by_head = pages.view(torch.bfloat16).float().unflatten(2, (k.shape[1], -1))
+        stored = by_head.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, : k.shape[2]]
+        exact = torch.stack([k, v])
+        assert ((stored - exact).abs() <= (exact.bfloat16() - exact).abs() + 1e-5).all()
+        return sdpa_attention_forward(module, q, *stored, *arguments, **options)
 
     AttentionInterface.register("bfloat16_kv", attention)
     rounded = copy.deepcopy(reference(tiny_model()))

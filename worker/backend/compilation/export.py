@@ -3,7 +3,7 @@
 import threading
 
 import jax
-from jax.export import Exported
+from jax.export import DisabledSafetyCheck, Exported
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 
@@ -39,7 +39,9 @@ def export_graph(config: WorkerConfig, graph: Graph) -> Exported:
             program, out_shardings=shardings, donate_argnums=graph.donated, keep_unused=True
         )
         arguments = [abstract_array(spec, mesh) for spec in graph.arguments]
-        return jax.export.export(jitted, platforms=[config.device])(*arguments)
+        allowed = list(map(DisabledSafetyCheck.custom_call, backend.custom_calls))
+        export = jax.export.export(jitted, platforms=[config.device], disabled_checks=allowed)
+        return export(*arguments)
 
 
 def _with_any_sharding(output: jax.Array, mesh: AbstractMesh) -> jax.Array:

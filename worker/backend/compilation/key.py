@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 from dataclasses import fields
 from functools import cache
 from importlib import metadata
@@ -11,6 +10,7 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from ...config import WorkerConfig
+from ..cpu.processor import processor_info
 from ..tensors import Graph
 
 _SOURCE = Path(__file__).parents[2]
@@ -22,7 +22,7 @@ _OTHER_VARIABLES = {"JAX_PLATFORMS", "JAX_FORCE_TPU_INIT"}
 # Any other field of WorkerConfig is a part of the key. The weights' values are not, so all
 # fine-tunes of a model share their programs.
 _OTHER_FIELDS = {
-    *("files", "weights_id", "tokenizer_files", "eos_tokens"),
+    *("files", "draft_files", "weights_id", "tokenizer_files", "eos_tokens"),
     *("enforce_eager", "check_recompilation", "compile_cache"),
 }
 
@@ -62,6 +62,5 @@ def _source_digest() -> str:
 
 def _cpu_description() -> tuple[object, ...]:
     """XLA uses every instruction of the CPU that it compiles on, and plans for its cores."""
-    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    lines = [line for line in first_core if line.startswith(("model name", "flags", "Features"))]
-    return platform.machine(), lines, len(os.sched_getaffinity(0))
+    info = processor_info()
+    return info["model name"], info["flags"], len(os.sched_getaffinity(0))

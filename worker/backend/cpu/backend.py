@@ -9,17 +9,17 @@ import jax
 import torch
 
 from ..base import Backend
+from ..compilation.tracing import Kernel, call_jax
 from ..distributed import Rendezvous, join_hosts, use_as_many_cores_as_each_host, use_gloo
 from ..layers.experts import GroupedMatmul
 from ..layers.kv_layout import KvLayout
 from ..layers.lora import LoraKernel
-from ..layers.w8a8 import Int8Matmul, int8_matmul
-from . import attention
+from . import attention, native
 from .gated_delta_rule import gated_delta_rule
 from .grouped_matmul import grouped_matmul
 from .lora import gathered_lora
+from .matmul import matmul, w8a8_matmul
 
-_FEW_ROWS, _MATRIX_PARTS = 32, 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -27,6 +27,7 @@ class CpuBackend(Backend):
     def open_devices(self, rendezvous: Rendezvous | None) -> list[Any]:
         config = self.config
         _keep_freed_memory()
+        native.register_kernels()
         jax.config.update("jax_platforms", "cpu")
         if config.tensor_parallel_size > 1:
             local = config.tensor_parallel_size // config.hosts_per_stage
@@ -59,8 +60,12 @@ class CpuBackend(Backend):
         return gathered_lora
 
     @property
-    def int8_matmul_kernel(self) -> Int8Matmul:
-        return _int8_matmul
+    def w8a8_kernel(self) -> Kernel:
+        return w8a8_matmul if self._has_whole_matrices else super().w8a8_kernel
+
+    @property
+    def custom_calls(self) -> tuple[str, ...]:
+        return native.TARGETS
 
     def page_shape(self, kv: KvLayout) -> tuple[int, ...]:
         return attention.page_shape(self.config.shapes.page_size, kv)
@@ -68,7 +73,7 @@ class CpuBackend(Backend):
     def block_depth(self, tokens: int) -> int:
         """The CPU's compiler takes longer for more layers, so it gets one, or a few where a step
         is so short that launching programs would show."""
-        most = 3 if tokens == 1 else 1
+        most = 10 if tokens <= 4 else 1
         return max(depth for depth in range(1, most + 1) if len(self.config.layers) % depth == 0)
 
     @property
@@ -83,25 +88,17 @@ class CpuBackend(Backend):
         }
 
     def float_matmul(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        """With few rows the time goes to reading the matrix, which takes every core."""
+        if self._has_whole_matrices:
+            return call_jax(matmul, x, matrix)[0]
         if len(x) == 1:
             # XLA would run the product of a matrix and a vector on one thread.
             return (matrix.float() * x.float()).sum(-1).to(x.dtype).unsqueeze(0)
-        is_whole = self.config.tensor_parallel_size == 1
-        if len(x) <= _FEW_ROWS and is_whole and len(matrix) % _MATRIX_PARTS == 0:
-            # As the left side of a batch of products, the matrix is read in place.
-            parts = matrix.to(x.dtype).unflatten(0, (_MATRIX_PARTS, -1))
-            return (parts @ x.T.expand(_MATRIX_PARTS, -1, -1)).flatten(0, 1).T
         return super().float_matmul(x, matrix)
 
-
-def _int8_matmul(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """The library would first repack the matrix, which for one row takes longer than the sums."""
-    if len(x) > 1:
-        return int8_matmul(x, matrix)
-    # Otherwise the row is rounded again for each output.
-    row = jax.lax.optimization_barrier(x)
-    return (matrix.astype("int32") * row.astype("int32")).sum(-1)[None]
+    @property
+    def _has_whole_matrices(self) -> bool:
+        """XLA cannot divide a native product among devices."""
+        return self.config.tensor_parallel_size == 1
 
 
 def _keep_freed_memory() -> None:

@@ -34,4 +34,4 @@ def to_stored(values: Array, dtype: DTypeLike) -> Array:
         return lax.bitcast_convert_type(values.astype(jnp.float8_e4m3fn), dtype)
     if dtype == jnp.int16:
         return lax.bitcast_convert_type(values.astype(jnp.bfloat16), dtype)
-    return values
+    return values.astype(dtype)

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from podserve.worker.backend.compilation import key
+from podserve.worker.backend.cpu.processor import processor_info
 from podserve.worker.backend.tensors import TensorSpec
 from podserve.worker.models.spec import RmsNormSpec, RopeScaling
 from podserve.worker.runner.graphs import Graphs
@@ -87,7 +88,8 @@ def test_number_types_and_the_layout_change_the_key():
 def test_the_devices_change_the_key(monkeypatch):
     config = config_for()
     seen = {digest(config), digest(config, ids=(1,)), digest(config, kind="TPU v5")}
-    monkeypatch.setattr("platform.machine", lambda: "another")
+    other = processor_info() | {"flags": "sse2"}
+    monkeypatch.setattr("podserve.worker.backend.compilation.key.processor_info", lambda: other)
     assert len(seen | {digest(config)}) == 4
 
 
