@@ -77,9 +77,10 @@ def idle_share(overlap: bool, step_seconds: float, seconds: float) -> tuple[floa
     from benchmarks.stand_in_device import StandInDevice
     from podserve.worker.service.server import WorkerServer
 
-    engine_config, device = engine_config_with(overlap), StandInDevice(step_seconds)
+    engine_config = engine_config_with(overlap)
     # As on a TPU, all layers are one graph.
     config = replace(engine_config.worker_config(0), device="tpu")
+    device = StandInDevice(config, step_seconds)
     worker = WorkerServer(config, engine_config.hello(SECRET), 1, "127.0.0.1")
     with mock.patch("podserve.worker.runner.programs.check_device"):
         worker.load(lambda *progress: None, device)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from podserve.worker.backend.tensors import BuildGraph, TensorSpec
+from podserve.worker.config import WorkerConfig
+from podserve.worker.runner.graphs import Graphs
 
 # An ordinary word of the vocabulary.
 _WORD = 2000
@@ -19,17 +21,22 @@ class _Output:
     values: np.ndarray
     ready_at: float
 
+    def __len__(self) -> int:
+        return len(self.values)
+
 
 class StandInDevice:
     """Queues like an accelerator: a run returns at once, and reading its result waits."""
 
     shards = 1
 
-    def __init__(self, step_seconds: float) -> None:
+    def __init__(self, config: WorkerConfig, step_seconds: float) -> None:
         # For each run of the model: when it began and ended, and its number of sequences.
         self.runs: list[tuple[float, float, int]] = []
         self._step_seconds = step_seconds
         self._free_at = 0.0
+        self._layout = Graphs(config).target.layout
+        self._num_row_buckets = len(config.shapes.row_buckets)
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
@@ -56,8 +63,12 @@ class StandInDevice:
             if graph.kind == "model":
                 self._free_at += seconds
                 self.runs.append((start, self._free_at, arguments[-1].item()))
-            output = _Output(np.full(graph.size, _WORD, np.int32), self._free_at)
-            return [*(arguments[position] for position in graph.donated), output]
+            outputs = [_Output(np.full(graph.size, _WORD, np.int32), self._free_at)]
+            if graph.kind == "embed":
+                outputs += list(self._layout(graph.size).views(arguments[-1]).values())[1:]
+            elif graph.kind == "rows":
+                outputs *= self._num_row_buckets
+            return [*(arguments[position] for position in graph.donated), *outputs]
 
         return program
 

@@ -68,3 +68,16 @@ def kv_tokens(shapes: Shapes) -> int:
     """The tokens that the main pool holds, in sequences of the longest length."""
     needed = pages_needed(shapes, shapes.max_model_len)[MAIN_POOL]
     return (shapes.num_pages - 1) * shapes.pages_per_slot * shapes.page_size // needed
+
+
+def draft_shapes(shapes: Shapes) -> Shapes:
+    """A draft model keeps the KV of all its layers under the page numbers of the FULL group.
+
+    It has no adapters, and sees an image's placeholders as text.
+    """
+    draft = Shapes()
+    draft.CopyFrom(shapes)
+    del draft.cache_groups[1:], draft.tile_buckets[:]
+    draft.max_loras = draft.num_cached_tiles = 0
+    draft.bidirectional_tiles = False
+    return draft

@@ -4,7 +4,7 @@ import hmac
 
 from .handshake_pb2 import Hello
 
-PROTOCOL = 6
+PROTOCOL = 7
 
 # Hidden states and batches of long prompts pass gRPC's default limit of 4 MB. The parts talk
 # inside one cluster, so a proxy in the environment must not apply.

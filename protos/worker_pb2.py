@@ -27,7 +27,7 @@ from . import handshake_pb2 as podserve_dot_protos_dot_handshake__pb2
 from . import sampling_pb2 as podserve_dot_protos_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpodserve/protos/worker.proto\x12\x08podserve\x1a\"podserve/protos/engine_state.proto\x1a\x1fpodserve/protos/handshake.proto\x1a\x1epodserve/protos/sampling.proto\"\n\n\x08Received\"T\n\x08ToWorker\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.HelloH\x00\x12\x1e\n\x04step\x18\x02 \x01(\x0b\x32\x0e.podserve.StepH\x00\x42\x06\n\x04kind\"\xe9\x04\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05reset\x18\x03 \x01(\x08\x12\x16\n\x0ereleased_slots\x18\x04 \x03(\r\x12\"\n\x07weights\x18\x05 \x01(\x0b\x32\x11.podserve.Weights\x12\x15\n\rdropped_loras\x18\x06 \x03(\x0c\x12)\n\nlora_loads\x18\x07 \x03(\x0b\x32\x15.podserve.LoraAdapter\x12\x32\n\x10lora_activations\x18\x08 \x03(\x0b\x32\x18.podserve.LoraActivation\x12\'\n\nadmissions\x18\t \x03(\x0b\x32\x13.podserve.Admission\x12(\n\x05\x65\x64its\x18\n \x03(\x0b\x32\x19.podserve.BlockTableEdits\x12!\n\x07\x65ncodes\x18\x0b \x03(\x0b\x32\x10.podserve.Encode\x12\x17\n\x0f\x64ropped_tickets\x18\x0c \x03(\x04\x12\x14\n\x0c\x64\x65\x63ode_slots\x18\r \x03(\r\x12\x13\n\x0b\x63hunk_slots\x18\x0e \x03(\r\x12\x15\n\rchunk_lengths\x18\x0f \x03(\r\x12\x15\n\rdecode_tokens\x18\x10 \x03(\r\x12(\n\x0bimage_spans\x18\x11 \x03(\x0b\x32\x13.podserve.ImageSpan\x12\x14\n\x0ctoken_bucket\x18\x12 \x01(\r\x12\x12\n\nrow_bucket\x18\x13 \x01(\r\x12\x15\n\rdraft_lengths\x18\x14 \x03(\r\x12\x14\n\x0c\x64raft_tokens\x18\x15 \x03(\r\x12\x18\n\x10\x64\x65\x63ode_positions\x18\x16 \x03(\r\"3\n\x0eLoraActivation\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x11\n\tlora_slot\x18\x02 \x01(\r\"O\n\x0f\x42lockTableEdits\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05slots\x18\x02 \x03(\r\x12\x0f\n\x07indices\x18\x03 \x03(\r\x12\r\n\x05pages\x18\x04 \x03(\r\"\xe3\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x10\n\x08\x63omputed\x18\x04 \x01(\r\x12\r\n\x05pages\x18\x05 \x03(\r\x12$\n\x08sampling\x18\x06 \x01(\x0b\x32\x12.podserve.Sampling\x12\x1d\n\x15prompt_logprobs_start\x18\x07 \x01(\r\x12\x18\n\x0bshared_from\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tlora_slot\x18\t \x01(\rB\x0e\n\x0c_shared_from\"V\n\x06\x45ncode\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x12\n\nfirst_tile\x18\x02 \x01(\r\x12\x13\n\x0b\x63\x61\x63he_tiles\x18\x03 \x03(\r\x12\x13\n\x0btile_bucket\x18\x04 \x01(\r\"D\n\tImageSpan\x12\x14\n\x0c\x62\x61tch_offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x11\n\tcache_row\x18\x03 \x01(\r\"\x93\x02\n\nFromWorker\x12$\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.podserve.WelcomeH\x00\x12&\n\x06result\x18\x02 \x01(\x0b\x32\x14.podserve.StepResultH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.podserve.HeartbeatH\x00\x12\x16\n\x0cpixels_ready\x18\x04 \x01(\x04H\x00\x12/\n\rgrammar_ready\x18\x05 \x01(\x0b\x32\x16.podserve.GrammarReadyH\x00\x12\x0f\n\x05\x66\x61ult\x18\x06 \x01(\tH\x00\x12+\n\x0blora_loaded\x18\x07 \x01(\x0b\x32\x14.podserve.LoraLoadedH\x00\x42\x06\n\x04kind\">\n\x07Welcome\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12$\n\x0crecent_steps\x18\x02 \x03(\x0b\x32\x0e.podserve.Step\"\xfd\x01\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x14\n\x0clogprob_rows\x18\x04 \x03(\r\x12)\n\x08logprobs\x18\x05 \x03(\x0b\x32\x17.podserve.TokenLogprobs\x12\x30\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x17.podserve.ChunkLogprobs\x12&\n\x08\x66\x61ilures\x18\x07 \x03(\x0b\x32\x14.podserve.RowFailure\x12\x0e\n\x06pooled\x18\x08 \x03(\x0c\x12\x15\n\rweights_error\x18\t \x01(\t\"`\n\rChunkLogprobs\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\r\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.podserve.TokenLogprobs\"*\n\nRowFailure\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"*\n\x0cGrammarReady\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\"L\n\nLoraLoaded\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x11\n\ttransient\x18\x04 \x01(\x08\"\x92\x02\n\tHeartbeat\x12\x11\n\tcompiling\x18\x01 \x01(\x08\x12\x0f\n\x07loading\x18\x08 \x01(\x08\x12\x14\n\x0c\x63ompilations\x18\x02 \x01(\x04\x12\x36\n\ngraph_runs\x18\x03 \x03(\x0b\x32\".podserve.Heartbeat.GraphRunsEntry\x12\x14\n\x0c\x62usy_seconds\x18\x04 \x01(\x01\x12\x17\n\x0fstarved_seconds\x18\x05 \x01(\x01\x12\x19\n\x11programs_compiled\x18\x06 \x01(\x04\x12\x17\n\x0fprograms_loaded\x18\x07 \x01(\x04\x1a\x30\n\x0eGraphRunsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"g\n\tPixelPart\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.Hello\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05scale\x18\x04 \x03(\x02\x12\r\n\x05shift\x18\x05 \x03(\x02\"Z\n\x0b\x41\x63tivations\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.Hello\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x0e\n\x06hidden\x18\x04 \x01(\x0c\x32\xb4\x01\n\x06Worker\x12\x33\n\x03Run\x12\x12.podserve.ToWorker\x1a\x14.podserve.FromWorker(\x01\x30\x01\x12\x36\n\tPutPixels\x12\x13.podserve.PixelPart\x1a\x12.podserve.Received(\x01\x12=\n\x0ePutActivations\x12\x15.podserve.Activations\x1a\x12.podserve.Received(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpodserve/protos/worker.proto\x12\x08podserve\x1a\"podserve/protos/engine_state.proto\x1a\x1fpodserve/protos/handshake.proto\x1a\x1epodserve/protos/sampling.proto\"\n\n\x08Received\"T\n\x08ToWorker\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.HelloH\x00\x12\x1e\n\x04step\x18\x02 \x01(\x0b\x32\x0e.podserve.StepH\x00\x42\x06\n\x04kind\"\x95\x05\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05reset\x18\x03 \x01(\x08\x12\x16\n\x0ereleased_slots\x18\x04 \x03(\r\x12\"\n\x07weights\x18\x05 \x01(\x0b\x32\x11.podserve.Weights\x12\x15\n\rdropped_loras\x18\x06 \x03(\x0c\x12)\n\nlora_loads\x18\x07 \x03(\x0b\x32\x15.podserve.LoraAdapter\x12\x32\n\x10lora_activations\x18\x08 \x03(\x0b\x32\x18.podserve.LoraActivation\x12\'\n\nadmissions\x18\t \x03(\x0b\x32\x13.podserve.Admission\x12(\n\x05\x65\x64its\x18\n \x03(\x0b\x32\x19.podserve.BlockTableEdits\x12!\n\x07\x65ncodes\x18\x0b \x03(\x0b\x32\x10.podserve.Encode\x12\x17\n\x0f\x64ropped_tickets\x18\x0c \x03(\x04\x12\x14\n\x0c\x64\x65\x63ode_slots\x18\r \x03(\r\x12\x13\n\x0b\x63hunk_slots\x18\x0e \x03(\r\x12\x15\n\rchunk_lengths\x18\x0f \x03(\r\x12\x15\n\rdecode_tokens\x18\x10 \x03(\r\x12(\n\x0bimage_spans\x18\x11 \x03(\x0b\x32\x13.podserve.ImageSpan\x12\x14\n\x0ctoken_bucket\x18\x12 \x01(\r\x12\x12\n\nrow_bucket\x18\x13 \x01(\r\x12\x15\n\rdraft_lengths\x18\x14 \x03(\r\x12\x14\n\x0c\x64raft_tokens\x18\x15 \x03(\r\x12\x18\n\x10\x64\x65\x63ode_positions\x18\x16 \x03(\r\x12*\n\x0c\x64raft_chunks\x18\x17 \x03(\x0b\x32\x14.podserve.DraftChunk\"<\n\nDraftChunk\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\"3\n\x0eLoraActivation\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x11\n\tlora_slot\x18\x02 \x01(\r\"O\n\x0f\x42lockTableEdits\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05slots\x18\x02 \x03(\r\x12\x0f\n\x07indices\x18\x03 \x03(\r\x12\r\n\x05pages\x18\x04 \x03(\r\"\xe3\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x10\n\x08\x63omputed\x18\x04 \x01(\r\x12\r\n\x05pages\x18\x05 \x03(\r\x12$\n\x08sampling\x18\x06 \x01(\x0b\x32\x12.podserve.Sampling\x12\x1d\n\x15prompt_logprobs_start\x18\x07 \x01(\r\x12\x18\n\x0bshared_from\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tlora_slot\x18\t \x01(\rB\x0e\n\x0c_shared_from\"\x89\x01\n\x06\x45ncode\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x12\n\nfirst_tile\x18\x02 \x01(\r\x12\x13\n\x0b\x63\x61\x63he_tiles\x18\x03 \x03(\r\x12\x13\n\x0btile_bucket\x18\x04 \x01(\r\x12\x18\n\x10sublayers_before\x18\x05 \x01(\r\x12\x17\n\x0fsublayers_after\x18\x06 \x01(\r\"D\n\tImageSpan\x12\x14\n\x0c\x62\x61tch_offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x11\n\tcache_row\x18\x03 \x01(\r\"\x93\x02\n\nFromWorker\x12$\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.podserve.WelcomeH\x00\x12&\n\x06result\x18\x02 \x01(\x0b\x32\x14.podserve.StepResultH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.podserve.HeartbeatH\x00\x12\x16\n\x0cpixels_ready\x18\x04 \x01(\x04H\x00\x12/\n\rgrammar_ready\x18\x05 \x01(\x0b\x32\x16.podserve.GrammarReadyH\x00\x12\x0f\n\x05\x66\x61ult\x18\x06 \x01(\tH\x00\x12+\n\x0blora_loaded\x18\x07 \x01(\x0b\x32\x14.podserve.LoraLoadedH\x00\x42\x06\n\x04kind\">\n\x07Welcome\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12$\n\x0crecent_steps\x18\x02 \x03(\x0b\x32\x0e.podserve.Step\"\x93\x02\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x14\n\x0clogprob_rows\x18\x04 \x03(\r\x12)\n\x08logprobs\x18\x05 \x03(\x0b\x32\x17.podserve.TokenLogprobs\x12\x30\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x17.podserve.ChunkLogprobs\x12&\n\x08\x66\x61ilures\x18\x07 \x03(\x0b\x32\x14.podserve.RowFailure\x12\x0e\n\x06pooled\x18\x08 \x03(\x0c\x12\x15\n\rweights_error\x18\t \x01(\t\x12\x14\n\x0c\x64raft_tokens\x18\n \x03(\r\"`\n\rChunkLogprobs\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\r\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.podserve.TokenLogprobs\"*\n\nRowFailure\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"*\n\x0cGrammarReady\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\"L\n\nLoraLoaded\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x11\n\ttransient\x18\x04 \x01(\x08\"\x92\x02\n\tHeartbeat\x12\x11\n\tcompiling\x18\x01 \x01(\x08\x12\x0f\n\x07loading\x18\x08 \x01(\x08\x12\x14\n\x0c\x63ompilations\x18\x02 \x01(\x04\x12\x36\n\ngraph_runs\x18\x03 \x03(\x0b\x32\".podserve.Heartbeat.GraphRunsEntry\x12\x14\n\x0c\x62usy_seconds\x18\x04 \x01(\x01\x12\x17\n\x0fstarved_seconds\x18\x05 \x01(\x01\x12\x19\n\x11programs_compiled\x18\x06 \x01(\x04\x12\x17\n\x0fprograms_loaded\x18\x07 \x01(\x04\x1a\x30\n\x0eGraphRunsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"g\n\tPixelPart\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.Hello\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05scale\x18\x04 \x03(\x02\x12\r\n\x05shift\x18\x05 \x03(\x02\"Z\n\x0b\x41\x63tivations\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.Hello\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x0e\n\x06hidden\x18\x04 \x01(\x0c\x32\xb4\x01\n\x06Worker\x12\x33\n\x03Run\x12\x12.podserve.ToWorker\x1a\x14.podserve.FromWorker(\x01\x30\x01\x12\x36\n\tPutPixels\x12\x13.podserve.PixelPart\x1a\x12.podserve.Received(\x01\x12=\n\x0ePutActivations\x12\x15.podserve.Activations\x1a\x12.podserve.Received(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,39 +41,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOWORKER']._serialized_start=155
   _globals['_TOWORKER']._serialized_end=239
   _globals['_STEP']._serialized_start=242
-  _globals['_STEP']._serialized_end=859
-  _globals['_LORAACTIVATION']._serialized_start=861
-  _globals['_LORAACTIVATION']._serialized_end=912
-  _globals['_BLOCKTABLEEDITS']._serialized_start=914
-  _globals['_BLOCKTABLEEDITS']._serialized_end=993
-  _globals['_ADMISSION']._serialized_start=996
-  _globals['_ADMISSION']._serialized_end=1223
-  _globals['_ENCODE']._serialized_start=1225
-  _globals['_ENCODE']._serialized_end=1311
-  _globals['_IMAGESPAN']._serialized_start=1313
-  _globals['_IMAGESPAN']._serialized_end=1381
-  _globals['_FROMWORKER']._serialized_start=1384
-  _globals['_FROMWORKER']._serialized_end=1659
-  _globals['_WELCOME']._serialized_start=1661
-  _globals['_WELCOME']._serialized_end=1723
-  _globals['_STEPRESULT']._serialized_start=1726
-  _globals['_STEPRESULT']._serialized_end=1979
-  _globals['_CHUNKLOGPROBS']._serialized_start=1981
-  _globals['_CHUNKLOGPROBS']._serialized_end=2077
-  _globals['_ROWFAILURE']._serialized_start=2079
-  _globals['_ROWFAILURE']._serialized_end=2121
-  _globals['_GRAMMARREADY']._serialized_start=2123
-  _globals['_GRAMMARREADY']._serialized_end=2165
-  _globals['_LORALOADED']._serialized_start=2167
-  _globals['_LORALOADED']._serialized_end=2243
-  _globals['_HEARTBEAT']._serialized_start=2246
-  _globals['_HEARTBEAT']._serialized_end=2520
-  _globals['_HEARTBEAT_GRAPHRUNSENTRY']._serialized_start=2472
-  _globals['_HEARTBEAT_GRAPHRUNSENTRY']._serialized_end=2520
-  _globals['_PIXELPART']._serialized_start=2522
-  _globals['_PIXELPART']._serialized_end=2625
-  _globals['_ACTIVATIONS']._serialized_start=2627
-  _globals['_ACTIVATIONS']._serialized_end=2717
-  _globals['_WORKER']._serialized_start=2720
-  _globals['_WORKER']._serialized_end=2900
+  _globals['_STEP']._serialized_end=903
+  _globals['_DRAFTCHUNK']._serialized_start=905
+  _globals['_DRAFTCHUNK']._serialized_end=965
+  _globals['_LORAACTIVATION']._serialized_start=967
+  _globals['_LORAACTIVATION']._serialized_end=1018
+  _globals['_BLOCKTABLEEDITS']._serialized_start=1020
+  _globals['_BLOCKTABLEEDITS']._serialized_end=1099
+  _globals['_ADMISSION']._serialized_start=1102
+  _globals['_ADMISSION']._serialized_end=1329
+  _globals['_ENCODE']._serialized_start=1332
+  _globals['_ENCODE']._serialized_end=1469
+  _globals['_IMAGESPAN']._serialized_start=1471
+  _globals['_IMAGESPAN']._serialized_end=1539
+  _globals['_FROMWORKER']._serialized_start=1542
+  _globals['_FROMWORKER']._serialized_end=1817
+  _globals['_WELCOME']._serialized_start=1819
+  _globals['_WELCOME']._serialized_end=1881
+  _globals['_STEPRESULT']._serialized_start=1884
+  _globals['_STEPRESULT']._serialized_end=2159
+  _globals['_CHUNKLOGPROBS']._serialized_start=2161
+  _globals['_CHUNKLOGPROBS']._serialized_end=2257
+  _globals['_ROWFAILURE']._serialized_start=2259
+  _globals['_ROWFAILURE']._serialized_end=2301
+  _globals['_GRAMMARREADY']._serialized_start=2303
+  _globals['_GRAMMARREADY']._serialized_end=2345
+  _globals['_LORALOADED']._serialized_start=2347
+  _globals['_LORALOADED']._serialized_end=2423
+  _globals['_HEARTBEAT']._serialized_start=2426
+  _globals['_HEARTBEAT']._serialized_end=2700
+  _globals['_HEARTBEAT_GRAPHRUNSENTRY']._serialized_start=2652
+  _globals['_HEARTBEAT_GRAPHRUNSENTRY']._serialized_end=2700
+  _globals['_PIXELPART']._serialized_start=2702
+  _globals['_PIXELPART']._serialized_end=2805
+  _globals['_ACTIVATIONS']._serialized_start=2807
+  _globals['_ACTIVATIONS']._serialized_end=2897
+  _globals['_WORKER']._serialized_start=2900
+  _globals['_WORKER']._serialized_end=3080
 # @@protoc_insertion_point(module_scope)

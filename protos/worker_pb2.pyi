@@ -22,7 +22,7 @@ class ToWorker(_message.Message):
     def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "reset", "released_slots", "weights", "dropped_loras", "lora_loads", "lora_activations", "admissions", "edits", "encodes", "dropped_tickets", "decode_slots", "chunk_slots", "chunk_lengths", "decode_tokens", "image_spans", "token_bucket", "row_bucket", "draft_lengths", "draft_tokens", "decode_positions")
+    __slots__ = ("epoch", "number", "reset", "released_slots", "weights", "dropped_loras", "lora_loads", "lora_activations", "admissions", "edits", "encodes", "dropped_tickets", "decode_slots", "chunk_slots", "chunk_lengths", "decode_tokens", "image_spans", "token_bucket", "row_bucket", "draft_lengths", "draft_tokens", "decode_positions", "draft_chunks")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class Step(_message.Message):
     DRAFT_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DECODE_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     reset: bool
@@ -67,7 +68,18 @@ class Step(_message.Message):
     draft_lengths: _containers.RepeatedScalarFieldContainer[int]
     draft_tokens: _containers.RepeatedScalarFieldContainer[int]
     decode_positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., weights: _Optional[_Union[_engine_state_pb2.Weights, _Mapping]] = ..., dropped_loras: _Optional[_Iterable[bytes]] = ..., lora_loads: _Optional[_Iterable[_Union[_engine_state_pb2.LoraAdapter, _Mapping]]] = ..., lora_activations: _Optional[_Iterable[_Union[LoraActivation, _Mapping]]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[BlockTableEdits, _Mapping]]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., dropped_tickets: _Optional[_Iterable[int]] = ..., decode_slots: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., decode_tokens: _Optional[_Iterable[int]] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., token_bucket: _Optional[int] = ..., row_bucket: _Optional[int] = ..., draft_lengths: _Optional[_Iterable[int]] = ..., draft_tokens: _Optional[_Iterable[int]] = ..., decode_positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    draft_chunks: _containers.RepeatedCompositeFieldContainer[DraftChunk]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., weights: _Optional[_Union[_engine_state_pb2.Weights, _Mapping]] = ..., dropped_loras: _Optional[_Iterable[bytes]] = ..., lora_loads: _Optional[_Iterable[_Union[_engine_state_pb2.LoraAdapter, _Mapping]]] = ..., lora_activations: _Optional[_Iterable[_Union[LoraActivation, _Mapping]]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[BlockTableEdits, _Mapping]]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., dropped_tickets: _Optional[_Iterable[int]] = ..., decode_slots: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., decode_tokens: _Optional[_Iterable[int]] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., token_bucket: _Optional[int] = ..., row_bucket: _Optional[int] = ..., draft_lengths: _Optional[_Iterable[int]] = ..., draft_tokens: _Optional[_Iterable[int]] = ..., decode_positions: _Optional[_Iterable[int]] = ..., draft_chunks: _Optional[_Iterable[_Union[DraftChunk, _Mapping]]] = ...) -> None: ...
+
+class DraftChunk(_message.Message):
+    __slots__ = ("slot", "position", "tokens")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    position: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LoraActivation(_message.Message):
     __slots__ = ("digest", "lora_slot")
@@ -112,16 +124,20 @@ class Admission(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., prompt_logprobs_start: _Optional[int] = ..., shared_from: _Optional[int] = ..., lora_slot: _Optional[int] = ...) -> None: ...
 
 class Encode(_message.Message):
-    __slots__ = ("ticket", "first_tile", "cache_tiles", "tile_bucket")
+    __slots__ = ("ticket", "first_tile", "cache_tiles", "tile_bucket", "sublayers_before", "sublayers_after")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     FIRST_TILE_FIELD_NUMBER: _ClassVar[int]
     CACHE_TILES_FIELD_NUMBER: _ClassVar[int]
     TILE_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    SUBLAYERS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    SUBLAYERS_AFTER_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     first_tile: int
     cache_tiles: _containers.RepeatedScalarFieldContainer[int]
     tile_bucket: int
-    def __init__(self, ticket: _Optional[int] = ..., first_tile: _Optional[int] = ..., cache_tiles: _Optional[_Iterable[int]] = ..., tile_bucket: _Optional[int] = ...) -> None: ...
+    sublayers_before: int
+    sublayers_after: int
+    def __init__(self, ticket: _Optional[int] = ..., first_tile: _Optional[int] = ..., cache_tiles: _Optional[_Iterable[int]] = ..., tile_bucket: _Optional[int] = ..., sublayers_before: _Optional[int] = ..., sublayers_after: _Optional[int] = ...) -> None: ...
 
 class ImageSpan(_message.Message):
     __slots__ = ("batch_offset", "length", "cache_row")
@@ -160,7 +176,7 @@ class Welcome(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., recent_steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "logprob_rows", "logprobs", "prompt_logprobs", "failures", "pooled", "weights_error")
+    __slots__ = ("epoch", "number", "tokens", "logprob_rows", "logprobs", "prompt_logprobs", "failures", "pooled", "weights_error", "draft_tokens")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +186,7 @@ class StepResult(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -179,7 +196,8 @@ class StepResult(_message.Message):
     failures: _containers.RepeatedCompositeFieldContainer[RowFailure]
     pooled: _containers.RepeatedScalarFieldContainer[bytes]
     weights_error: str
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[ChunkLogprobs, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RowFailure, _Mapping]]] = ..., pooled: _Optional[_Iterable[bytes]] = ..., weights_error: _Optional[str] = ...) -> None: ...
+    draft_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[ChunkLogprobs, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RowFailure, _Mapping]]] = ..., pooled: _Optional[_Iterable[bytes]] = ..., weights_error: _Optional[str] = ..., draft_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ChunkLogprobs(_message.Message):
     __slots__ = ("slot", "first_position", "logprobs")

@@ -14,6 +14,20 @@ class NgramConfig:
     lookup_max: int
 
 
+@dataclass(frozen=True)
+class DraftModelConfig:
+    num_tokens: int
+    # What a pass of the draft model costs, as a share of the served model's.
+    cost: float
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    num_sublayers: int = 1
+    # What one of them costs for one tile, in tokens of the decoder.
+    sublayer_cost: float = 1.0
+
+
 @dataclass
 class SchedulerConfig:
     shapes: Shapes
@@ -22,7 +36,8 @@ class SchedulerConfig:
     async_scheduling: bool = True
     max_queued_requests: int = 4096
     # None without speculative decoding. It needs one stage, and no recurrent cache group.
-    ngram: NgramConfig | None = None
+    speculation: NgramConfig | DraftModelConfig | None = None
+    encoder: EncoderConfig = EncoderConfig()
 
     step_timeout: float = 60.0
     # How long a worker that said it was compiling may then stay silent.

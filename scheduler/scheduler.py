@@ -23,6 +23,7 @@ from .replica.worker_monitor import ReplicaFault
 from .requests.ingresses import IngressRegistry
 from .requests.sequence import URGENT, Sequence
 from .requests.waiting import WaitingQueue
+from .speculation.methods import make_proposer
 from .state_sync import EngineStateSync
 from .stats import SchedulerStats
 from .step.builder import StepBuilder
@@ -68,8 +69,9 @@ class Scheduler:
             config, replicas, changed, self._intake, quarantine, ingresses, stats
         )
         self._meter = LoadMeter(config, replicas, queue, stats)
-        self._builder = StepBuilder(config, self._intake.enqueue, stats)
-        self._results = ResultProcessor(ingresses, stats)
+        proposer = make_proposer(config)
+        self._builder = StepBuilder(config, proposer, self._intake.enqueue, stats)
+        self._results = ResultProcessor(ingresses, proposer, stats)
         self._max_inflight = config.max_inflight_steps
         self._tickets = count(config.first_ticket)
 

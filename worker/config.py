@@ -1,8 +1,9 @@
 """The configuration of one worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..protos.cache_groups import draft_shapes
 from ..protos.shapes_pb2 import Shapes
 from .backend.compilation.cache import CompileCacheConfig
 from .backend.tpu.target import TpuTarget
@@ -22,6 +23,8 @@ class WorkerConfig:
     eos_tokens: tuple[int, ...]
     # The version of the weights that `files` is.
     weights_id: int = 0
+    # Those of `spec.draft`.
+    draft_files: ModelFiles | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
 
     device: Literal["cpu", "tpu"] = "cpu"
@@ -42,6 +45,15 @@ class WorkerConfig:
     check_recompilation: bool = False
     # None if programs are neither saved nor loaded.
     compile_cache: CompileCacheConfig | None = None
+
+    @property
+    def draft(self) -> "WorkerConfig | None":
+        """As if the draft model were the one that is served."""
+        if self.spec.draft is None:
+            return None
+        # A plan has no files, and reads no weights.
+        files = self.draft_files or self.files
+        return replace(self, spec=self.spec.draft, shapes=draft_shapes(self.shapes), files=files)
 
     @property
     def layers(self) -> range:

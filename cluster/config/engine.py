@@ -23,13 +23,14 @@ from ...worker.models.overrides import with_overrides
 from ...worker.models.spec import ModelSpec
 from ...worker.weights.weight_files import WeightFiles
 from .compile_cache import make_compile_cache_config
+from .ingresses import ingress_replicas
 from .model.generation import GenerationConfig
 from .model.pooling import read_model_spec
-from .model.quantization import online_quantization, with_kv_cache_dtype
+from .model.quantization import kv_cache_dtype, online_quantization, with_kv_cache_dtype
+from .model.speculation import locate_draft, pin_draft, with_speculation
 from .parallel import ParallelConfig, make_parallel_config
 from .settings import Settings
 from .sizing.shapes import Sizer
-from .speculation import check_speculation
 
 # What vLLM and SGLang call the weights that a server starts with.
 FIRST_WEIGHT_VERSION = "default"
@@ -57,6 +58,8 @@ class EngineConfig:
     notices: tuple[str, ...] = ()
     # Those of --lora-modules.
     loras: tuple[LoraAdapter, ...] = ()
+    # Those of `spec.draft`.
+    draft_files: ModelFiles | None = None
 
     @property
     def served_names(self) -> list[str]:
@@ -64,8 +67,11 @@ class EngineConfig:
 
     @property
     def kv_cache_dtype(self) -> str:
-        asked = self.settings.kv_cache_dtype
-        return self.parallel_config.dtype if asked == "auto" else asked
+        return kv_cache_dtype(self.settings, self.parallel_config)
+
+    @property
+    def ingress_replicas(self) -> int:
+        return ingress_replicas(self.settings, self.parallel_config)
 
     def initial_state(self) -> EngineState:
         weights = Weights(version=FIRST_WEIGHT_VERSION, files=serialize_files(self.files))
@@ -91,6 +97,7 @@ class EngineConfig:
             shapes=self.shapes,
             files=deserialize_files(weights.files) if weights else self.files,
             weights_id=weights.id if weights else 0,
+            draft_files=self.draft_files,
             logprobs_mode=self.settings.logprobs_mode,
             tokenizer_files=self.tokenizer_files,
             eos_tokens=self.eos_tokens,
@@ -110,7 +117,7 @@ class EngineConfig:
 
     def _digest(self) -> str:
         """Of all that a worker is built from, beside the model's name and the shapes."""
-        settings = self.settings
+        settings, draft = self.settings, self.draft_files
         parts = [
             self.hf_config,
             str(self.spec.pooling),
@@ -124,6 +131,7 @@ class EngineConfig:
             settings.logprobs_mode,
             settings.enforce_eager,
             settings.check_recompilation,
+            draft and [str(draft), *(pin.digest for pin in draft.pins)],
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -133,13 +141,12 @@ def build_engine_config(settings: Settings) -> EngineConfig:
     parallel_config = make_parallel_config(settings)
     chat_template = _chat_template(settings.chat_template)
     compile_cache = make_compile_cache_config(settings)
-    files, config, spec = read_model(settings)
+    draft_files = locate_draft(settings)
+    files, config, spec = read_model(settings, draft_files)
     if settings.mm_processor_kwargs and not spec.has_processor:
         raise StartError(
             f"--mm-processor-kwargs is for images, which {settings.shown_model} cannot take."
         )
-    if settings.speculative_config:
-        check_speculation(spec, parallel_config.num_stages)
     files = files.pin_small_files()
     weights = WeightFiles(files)
     spec = _untie_own_head(spec, weights)
@@ -163,6 +170,7 @@ def build_engine_config(settings: Settings) -> EngineConfig:
         compile_cache=compile_cache,
         notices=tuple(notices),
         loras=tuple(read_lora(settings, spec, m.name, m.path) for m in settings.lora_modules),
+        draft_files=draft_files and pin_draft(settings, draft_files, tokenizer_files),
     )
 
 
@@ -173,7 +181,9 @@ def read_lora(settings: Settings, spec: ModelSpec, name: str, location: str) -> 
     return read_adapter(name, location, spec, settings.max_lora_rank, settings.download_dir)
 
 
-def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
+def read_model(
+    settings: Settings, draft_files: ModelFiles | None = None
+) -> tuple[ModelFiles, dict[str, Any], ModelSpec]:
     """Finds the model and reads its config.json, and the files that tell whether it pools."""
     files = ModelFiles.locate(settings.model, settings.revision, settings.download_dir)
     config = files.read_json("config.json") or {}
@@ -186,6 +196,7 @@ def read_model(settings: Settings) -> tuple[ModelFiles, dict[str, Any], ModelSpe
         raise StartError(f"config.json is not valid: {error}.") from None
     if not settings.takes_images:
         spec = replace(spec, vision=None, skipped_vision=spec.vision)
+    spec = with_speculation(settings, spec, draft_files or locate_draft(settings))
     return files, config, with_kv_cache_dtype(settings, spec)
 
 

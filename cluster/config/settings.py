@@ -140,7 +140,12 @@ class Settings(BaseModel):
     scale_down_delay: Seconds = _flag(
         600.0, _CLUSTER, "Seconds for which a replica must not have been needed before it leaves."
     )
-    ingress_replicas: Count = _flag(1, _CLUSTER, "Processes that serve HTTP and tokenize.")
+    ingress_replicas: Count | None = _flag(
+        None,
+        _CLUSTER,
+        "Processes that serve HTTP and tokenize.",
+        "1 on a CPU; on TPUs, one for each 512 sequences that can run, up to 16",
+    )
     ray_address: Text | None = _flag(
         None, _CLUSTER, "The Ray cluster to join.", "RAY_ADDRESS, else a private local one"
     )
@@ -202,8 +207,9 @@ class Settings(BaseModel):
     speculative_config: SpeculativeConfig = _flag(
         {},
         _ENGINE,
-        'Speculative decoding, such as {"method": "ngram", "num_speculative_tokens": 15}. It '
-        "changes no text.",
+        'Speculative decoding, such as {"method": "ngram", "num_speculative_tokens": 15}, or '
+        'with a draft model as "model". It changes no text.',
+        repr=False,
     )
     max_logprobs: Annotated[values.Whole, values.max_logprobs] = _flag(
         20,
@@ -348,6 +354,10 @@ class Settings(BaseModel):
     @property
     def num_speculative_tokens(self) -> int:
         return cast("int", self.speculative_config.get("num_speculative_tokens", 0))
+
+    @property
+    def draft_model(self) -> str | None:
+        return cast("str | None", self.speculative_config.get("model"))
 
     @property
     def autoscales(self) -> bool:

@@ -1,62 +1,61 @@
-"""--speculative-config: its keys, and the models and flags that it works with."""
+"""--speculative-config: its keys and their defaults."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ...protos.errors import StartError
-from ...worker.models.spec import AttentionSpec, ModelSpec
-from .values import Count, Json
+from .values import Count, Json, Text
 
-_MAX_DRAFT_TOKENS = 63
-_MAX_NGRAM = 64
-_COUNTS = {
-    "num_speculative_tokens": _MAX_DRAFT_TOKENS,
-    "prompt_lookup_min": _MAX_NGRAM,
-    "prompt_lookup_max": _MAX_NGRAM,
-}
+_NgramSize = Annotated[Count, Field(le=64)]
 # vLLM also takes the method as the name of a model.
 _NGRAM_NAMES = ("ngram", "[ngram]")
+
+
+class _Speculation(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    num_speculative_tokens: Annotated[Count, Field(le=63)]
+
+
+class _Ngram(_Speculation):
+    method: Literal["ngram"] = "ngram"
+    prompt_lookup_min: _NgramSize | None = None
+    prompt_lookup_max: _NgramSize | None = None
+
+    @model_validator(mode="after")
+    def _with_sizes(self) -> Self:
+        self.prompt_lookup_max = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
+        self.prompt_lookup_min = self.prompt_lookup_min or min(self.prompt_lookup_max, 2)
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
+        return self
+
+
+class _DraftModel(_Speculation):
+    method: Literal["draft_model"] = "draft_model"
+    model: Text
+    revision: Text | None = None
 
 
 def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     if not given:
         return given
-    names = [given[key] for key in ("method", "model") if given.get(key) is not None]
-    if not names or any(name not in _NGRAM_NAMES for name in names):
-        raise ValueError('only "method": "ngram" is implemented, which takes no draft model')
-    if unknown := sorted(given.keys() - {"method", "model", *_COUNTS}):
-        raise ValueError(f"it has no key {unknown[0]:.80}. It takes method, {', '.join(_COUNTS)}")
-    counts = {key: _count(key, given[key]) for key in _COUNTS if given.get(key) is not None}
-    if "num_speculative_tokens" not in counts:
-        raise ValueError("it needs num_speculative_tokens")
-    largest = counts.setdefault("prompt_lookup_max", max(counts.get("prompt_lookup_min", 0), 5))
-    if counts.setdefault("prompt_lookup_min", min(largest, 2)) > largest:
-        raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
-    return {"method": "ngram", **counts}
-
-
-def _count(key: str, value: Any) -> int:
+    given = {key: value for key, value in given.items() if value is not None}
+    method = given.pop("method", "ngram" if given.get("model") in _NGRAM_NAMES else "draft_model")
+    if method not in (*_NGRAM_NAMES, "draft_model"):
+        raise ValueError('only the methods "ngram" and "draft_model" are implemented')
+    if given.get("model") in _NGRAM_NAMES:
+        del given["model"]
+    schema = _DraftModel if method == "draft_model" else _Ngram
     try:
-        if (count := TypeAdapter(Count).validate_python(value)) <= _COUNTS[key]:
-            return count
-    except ValidationError:
-        pass
-    raise ValueError(f"{key} must be a whole number from 1 to {_COUNTS[key]}")
+        return schema.model_validate(given).model_dump(exclude_none=True)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        key = "".join(f"{part!s:.80}: " for part in error["loc"])
+        cause = error["msg"].removeprefix("Value error, ")
+        keys = ", ".join(schema.model_fields)
+        raise ValueError(f"{key}{cause}. The method {method} takes {keys}") from None
 
 
-# Empty without speculative decoding. Otherwise it has all of its keys.
+# Empty without speculative decoding. Otherwise it has its method, and that method's defaults.
 SpeculativeConfig = Annotated[Json, AfterValidator(_with_defaults)]
-
-
-def check_speculation(spec: ModelSpec, num_stages: int) -> None:
-    """Raises StartError."""
-    if spec.pooling:
-        cause = "this model generates no text"
-    elif not all(isinstance(layer.mixer, AttentionSpec) for layer in spec.decoder.layers):
-        cause = "this model has recurrent layers, whose state cannot take a rejected draft back"
-    elif num_stages > 1:
-        cause = "--pipeline-parallel-size keeps several steps in flight, and a draft allows one"
-    else:
-        return
-    raise StartError(f"--speculative-config does not work here: {cause}. Leave it out.")

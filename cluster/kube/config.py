@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ...protos.errors import StartError
+from ..config.ingresses import ingress_replicas
 from ..config.parallel import make_parallel_config
 from ..config.settings import KEY_VARIABLES, Settings, flag_name
 from ..config.tpus import SLICES, Slice, find_slice
@@ -68,6 +69,8 @@ class ManifestConfig:
         check_model("The model", self.settings.model, self.claim_path)
         if self.settings.tokenizer:
             check_model("--tokenizer", self.settings.tokenizer, self.claim_path)
+        if self.settings.draft_model:
+            check_model("The draft model", self.settings.draft_model, self.claim_path)
         for module in self.settings.lora_modules:
             check_model("--lora-modules", module.path, self.claim_path)
         for path in self.settings.allowed_weights_path:
@@ -95,7 +98,9 @@ class ManifestConfig:
 
     @property
     def ingress_replicas(self) -> int:
-        return max(self.settings.ingress_replicas, MIN_INGRESS_REPLICAS)
+        parallel = make_parallel_config(self.settings)
+        wanted = ingress_replicas(self.settings, parallel, self.slice_count)
+        return max(wanted, MIN_INGRESS_REPLICAS)
 
     @property
     def cache_path(self) -> str:
@@ -153,7 +158,7 @@ def _check_settings(settings: Settings) -> None:
         raise StartError(
             f"--port {settings.port} needs root, or is one of Ray's own. Use another, such as 8000."
         )
-    if "ingress_replicas" in given and settings.ingress_replicas < MIN_INGRESS_REPLICAS:
+    if settings.ingress_replicas and settings.ingress_replicas < MIN_INGRESS_REPLICAS:
         raise StartError(
             f"--ingress-replicas {settings.ingress_replicas} would let one pod's loss end the "
             f"service. Use {MIN_INGRESS_REPLICAS} or more."

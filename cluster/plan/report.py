@@ -18,7 +18,7 @@ from ...protos.shapes_pb2 import CacheGroup, Shapes
 from ...worker.backend.layers.cache_layout import layer_caches
 from ...worker.models.spec import DecoderSpec
 from ..config.engine import EngineConfig, read_model
-from ..config.model.quantization import checkpoint_quantization
+from ..config.model.quantization import checkpoint_quantization, kv_cache_dtype
 from ..config.parallel import make_parallel_config
 from ..config.settings import Settings
 from ..config.sizing.division import check_division
@@ -119,7 +119,7 @@ def make_plan(settings: Settings, quick: bool, progress: Callable[[str], None]) 
         raise StartError("plan is for TPUs. Name a slice, as in --tpu v6e-8, and no --device cpu.")
     files, config, spec = read_model(settings)
     sizer = Sizer(settings, spec, parallel_config)
-    check_division(spec.decoder, parallel_config)
+    check_division(spec, parallel_config)
     context = sizer.wanted_context()
     reason = sizer.fit_error(context)
     if reason and (settings.max_model_len or not sizer.longest_context()):
@@ -179,7 +179,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
     """All that arithmetic alone can tell."""
     settings, parallel_config, tpu = sizer.settings, sizer.parallel_config, _slice(sizer)
     memory = max(sizer.memories(shapes), key=lambda each: each.total(shapes))
-    per_slice, kv_dtype = parallel_config.replicas_per_slice, settings.kv_cache_dtype
+    per_slice = parallel_config.replicas_per_slice
     return PlanReport(
         fits=True,
         compiled=False,
@@ -188,7 +188,7 @@ def _estimate(sizer: Sizer, shapes: Shapes) -> PlanReport:
         tpu=tpu.name,
         dtype=parallel_config.dtype,
         quantization=checkpoint_quantization(sizer.spec) or settings.quantization,
-        kv_cache_dtype=parallel_config.dtype if kv_dtype == "auto" else kv_dtype,
+        kv_cache_dtype=kv_cache_dtype(settings, parallel_config),
         tensor_parallel_size=parallel_config.tensor_parallel_size,
         expert_parallel=parallel_config.expert_parallel,
         pipeline_parallel_size=parallel_config.num_stages,

@@ -4,7 +4,9 @@ import gc
 import secrets
 from typing import Any
 
-from ...scheduler.config import NgramConfig, SchedulerConfig
+from ...scheduler.config import DraftModelConfig, EncoderConfig, NgramConfig, SchedulerConfig
+from ...worker.models.costs import active_parameters, sublayer_products
+from ...worker.models.spec import ModelSpec
 from ..config.engine import EngineConfig
 from ..config.settings import Settings
 
@@ -24,7 +26,8 @@ def scheduler_config(engine_config: EngineConfig) -> SchedulerConfig:
         num_stages=parallel_config.num_stages,
         hosts_per_stage=parallel_config.hosts_per_stage,
         async_scheduling=settings.async_scheduling,
-        ngram=_ngram_config(settings.speculative_config),
+        speculation=_speculation(settings.speculative_config, engine_config.spec),
+        encoder=_encoder(engine_config.spec, parallel_config.shards),
         step_overhead=_STEP_OVERHEAD[parallel_config.device],
         pixel_budget_tiles=_PIXEL_BUDGET_BYTES // (3 * vision.tile_size**2) if vision else 0,
         first_ticket=1 + secrets.randbits(62),
@@ -42,9 +45,20 @@ def scheduler_limits(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _ngram_config(given: dict[str, Any]) -> NgramConfig | None:
+def _speculation(given: dict[str, Any], spec: ModelSpec) -> NgramConfig | DraftModelConfig | None:
+    if spec.draft:
+        cost = active_parameters(spec.draft.decoder) / active_parameters(spec.decoder)
+        return DraftModelConfig(given["num_speculative_tokens"], cost)
     keys = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     return NgramConfig(*(given[key] for key in keys)) if given else None
+
+
+def _encoder(spec: ModelSpec, shards: int) -> EncoderConfig:
+    if spec.vision is None:
+        return EncoderConfig()
+    # Devices divide the decoder among them, and each runs the whole encoder.
+    cost = shards * sublayer_products(spec.vision) / active_parameters(spec.decoder)
+    return EncoderConfig(spec.vision.num_sublayers, cost)
 
 
 def collect_garbage_rarely() -> None:

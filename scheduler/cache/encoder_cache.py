@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...protos.buckets import bucket_for
-from ...protos.worker_pb2 import Step
+from ...protos.worker_pb2 import Encode, Step
 from ..config import SchedulerConfig
 from ..requests.ingresses import IngressRegistry
 from ..requests.sequence import Sequence
@@ -19,6 +19,8 @@ from ..stats import SchedulerStats
 _MAX_ATTEMPTS = 3
 # Enough queued work for the encoder that pixels travel while it runs, in steps.
 _STEPS_AHEAD = 4
+# While sequences decode, the encoder may take so many times what their step would cost alone.
+_ENCODER_SHARE = 4
 
 
 @dataclass(eq=False)
@@ -79,6 +81,8 @@ class EncoderCache:
         # Tiles whose pixels the workers hold or await.
         self._pixel_tiles = 0
         self._dropped_tickets: list[int] = []
+        # The run of the encoder that a step has left unfinished, and what it does next.
+        self._unfinished: tuple[CachedImage, Encode] | None = None
 
     def has_work(self) -> bool:
         return bool(self._waiting or self._unencoded or self._dropped_tickets)
@@ -110,11 +114,11 @@ class EncoderCache:
         while self._evictable:
             self._evict(self._evictable.popitem()[0])
 
-    def schedule(self, step: Step) -> int:
+    def schedule(self, step: Step, num_decodes: int) -> int:
         """Adds the encoder's work to a step. Returns how many tiles of pixels that frees."""
         self._assign_tiles()
         self._fetch_pixels()
-        freed = self._encode(step)
+        freed = self._encode(step, num_decodes)
         if self._dropped_tickets:
             step.dropped_tickets.extend(self._dropped_tickets)
             self._dropped_tickets.clear()
@@ -175,6 +179,7 @@ class EncoderCache:
         unencoded = {image for image in images if image.encoded < len(image.tiles)}
         assert set(self._unencoded) == unencoded, "the wrong images await the encoder"
         assert unencoded.isdisjoint(unused), "an image that nobody uses is not encoded"
+        assert not self._unfinished or self._unfinished[0] in unencoded, "a run has no image"
         requested = sum(len(image.tiles) for image in images if image.ticket)
         assert self._pixel_tiles == requested + freed_in_flight, "the count of pixels is wrong"
 
@@ -221,30 +226,52 @@ class EncoderCache:
                 id=sequence.id, digest=image.digest, ticket=image.ticket, addresses=self._addresses
             )
 
-    def _encode(self, step: Step) -> int:
-        room, freed = self._buckets[-1], 0
-        for image in self._unencoded[:]:
-            if not image.ticket or image.awaited_ranks:
-                continue
-            count = min(len(image.tiles) - image.encoded, room)
-            bucket = bucket_for(count, self._buckets)
-            if not count or bucket > room:
+    def _encode(self, step: Step, num_decodes: int) -> int:
+        """A step takes one largest bucket of tiles. Beside decodes it may take only a part of a
+        run, but always one sublayer."""
+        encoder, room, freed = self._config.encoder, self._buckets[-1], 0
+        budget = _ENCODER_SHARE * (self._config.step_overhead + num_decodes)
+        while run := self._unfinished or self._next_run(room):
+            image, encode = run
+            count = left = encoder.num_sublayers - encode.sublayers_before
+            if num_decodes:
+                cost = encoder.sublayer_cost * encode.tile_bucket
+                count = min(left, max(int(budget // cost), 0 if step.encodes else 1))
+                budget -= count * cost
+            if not count:
                 break
-            step.encodes.add(
-                ticket=image.ticket,
-                first_tile=image.encoded,
-                cache_tiles=image.tiles[image.encoded : image.encoded + count],
-                tile_bucket=bucket,
-            )
-            room -= bucket
-            image.encoded += count
-            self._stats.encoded_tiles += count
-            if image.encoded == len(image.tiles):
-                self._unencoded.remove(image)
-                self._dropped_tickets.append(image.ticket)
-                image.ticket, image.source = 0, None
-                freed += len(image.tiles)
+            step.encodes.append(encode)
+            if count < left:
+                step.encodes[-1].sublayers_after = left - count
+                encode.sublayers_before += count
+                self._unfinished = run
+                break
+            self._unfinished = None
+            room -= encode.tile_bucket
+            freed += self._on_encoded(image, len(encode.cache_tiles))
         return freed
+
+    def _next_run(self, room: int) -> tuple[CachedImage, Encode] | None:
+        ready = (each for each in self._unencoded if each.ticket and not each.awaited_ranks)
+        if not room or (image := next(ready, None)) is None:
+            return None
+        tiles = image.tiles[image.encoded : image.encoded + room]
+        if (bucket := bucket_for(len(tiles), self._buckets)) > room:
+            return None
+        return image, Encode(
+            ticket=image.ticket, first_tile=image.encoded, cache_tiles=tiles, tile_bucket=bucket
+        )
+
+    def _on_encoded(self, image: CachedImage, count: int) -> int:
+        """Returns how many tiles of pixels that frees."""
+        image.encoded += count
+        self._stats.encoded_tiles += count
+        if image.encoded < len(image.tiles):
+            return 0
+        self._unencoded.remove(image)
+        self._dropped_tickets.append(image.ticket)
+        image.ticket, image.source = 0, None
+        return len(image.tiles)
 
     def _release(self, use: ImageUse) -> None:
         image = use.image
@@ -273,5 +300,7 @@ class EncoderCache:
             image.ticket, image.source = 0, None
 
     def _evict(self, image: CachedImage) -> None:
+        if self._unfinished and self._unfinished[0] is image:
+            self._unfinished = None
         del self._images[image.digest, len(image.tiles)]
         self._free += image.tiles

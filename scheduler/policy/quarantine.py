@@ -58,7 +58,7 @@ class Quarantine:
         self._stats = stats
         # A crash may lie this many tokens beyond the last one that came back.
         self._margin = config.max_inflight_steps + 1
-        self._margin += config.ngram.num_tokens if config.ngram else 0
+        self._margin += config.speculation.num_tokens if config.speculation else 0
 
         # Those that wait for their retry, the one that is being retried, and the replica for that.
         self.suspects: list[Suspect] = []

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Sequence
 
 from ...protos.worker_pb2 import StepResult
 from ..cache.manager import BlockTables
@@ -25,8 +26,10 @@ class InflightStep:
         self.spans: list[RowSpan] = []
         # The first so many rows decode.
         self.num_decodes = 0
-        # By decoding row: its draft tokens. Their own rows follow those of `slots`, in this order.
-        self.drafts: dict[int, list[int]] = {}
+        # By decoding row: the length of its draft. Their rows follow those of `slots`, in order.
+        self.drafts: dict[int, int] = {}
+        # Of all of them, unless a draft model draws them.
+        self.draft_tokens: Sequence[int] = ()
         # Sequences with a chunk in the step; those whose last chunk it is; those that it finishes.
         self.chunks: list[RunningSequence] = []
         self.prefilled: list[RunningSequence] = []
@@ -81,7 +84,7 @@ class InflightSteps:
         step = self.steps[result.number - self.steps[0].number]
         step.num_results += 1
         if rank == self._sampling_rank:
-            rows = len(step.slots) + (sum(map(len, step.drafts.values())) if step.drafts else 0)
+            rows = len(step.slots) + sum(step.drafts.values())
             if (count := len(result.tokens)) != rows:
                 raise ReplicaFault(f"step {step.number} gave {count} tokens for {rows} rows")
             if len(result.pooled) != len(step.pooled):

@@ -1,12 +1,10 @@
 """A sequence on one replica, from its admission until it finishes or is moved."""
 
-from functools import cached_property
-
 from ..cache.encoder_cache import ImageUse
 from ..cache.manager import BlockTables
 from ..requests.sequence import Sequence
-from .acceptance import Acceptance
 from .decode_batch import DecodeBatch
+from .draft_state import DraftState
 
 _NO_RANKS: frozenset[int] = frozenset()
 
@@ -39,6 +37,8 @@ class RunningSequence:
         # The number of the step that carried its Admission, or 0 while none has.
         self.admission_step = 0
         self.batch: DecodeBatch | None = None
+        # None until it is considered for a draft.
+        self.draft_state: DraftState | None = None
         # It has left its slot, so whatever steps in flight give it is discarded.
         self.removed = False
         # Its computed tokens while it is in no decode batch.
@@ -47,10 +47,6 @@ class RunningSequence:
         self._awaited_ranks = _NO_RANKS
         if sequence.group.has_grammar and self.samples:
             self._awaited_ranks = frozenset(range(num_workers))
-
-    @cached_property
-    def acceptance(self) -> Acceptance:
-        return Acceptance()
 
     def num_computed_tokens(self) -> int:
         """Tokens whose KV is cached, or will be once the scheduled steps have run."""

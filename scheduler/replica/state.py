@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 
+from ..cache.draft_cache import DraftCache
 from ..cache.encoder_cache import EncoderCache
 from ..cache.lora_cache import LoraCache
 from ..cache.manager import KvCacheManager, PrefixMatch
@@ -53,6 +54,7 @@ class ReplicaState:
         # Every decoding sequence takes a token of the budget.
         self.slots = SlotTable(min(shapes.max_num_seqs, self._token_budget))
         self.kv_cache = KvCacheManager(shapes)
+        self.draft_cache = DraftCache(shapes.page_size)
         self.encoder_cache = encoder_cache
         self.lora_cache = LoraCache(shapes, config.num_workers)
         self.weights = ReplicaWeights()

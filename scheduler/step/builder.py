@@ -12,14 +12,18 @@ from ..replica.inflight import InflightStep
 from ..replica.running import RunningSequence
 from ..replica.state import ReplicaState
 from ..requests.sequence import Sequence
+from ..speculation.proposer import DraftLengths, Proposer
 from ..stats import SchedulerStats
 from .chunking import num_prefill_tokens
-from .speculation import Drafts, Speculator
 
 
 class StepBuilder:
     def __init__(
-        self, config: SchedulerConfig, requeue: Callable[[Sequence], None], stats: SchedulerStats
+        self,
+        config: SchedulerConfig,
+        proposer: Proposer | None,
+        requeue: Callable[[Sequence], None],
+        stats: SchedulerStats,
     ) -> None:
         """`requeue` takes the sequences that are preempted."""
         shapes = config.shapes
@@ -31,7 +35,7 @@ class StepBuilder:
         self._token_buckets = shapes.token_buckets[:]
         self._decode_buckets = shapes.decode_buckets[:] + self._token_buckets
         self._row_buckets = shapes.row_buckets[:]
-        self._speculator = config.ngram and Speculator(config, config.ngram)
+        self._proposer = proposer
 
     def build(self, replica: ReplicaState, with_tokens: bool) -> ToWorker | None:
         """The step to send now, or None if there is nothing to do or no room for it."""
@@ -41,7 +45,7 @@ class StepBuilder:
         batch = replica.micro_batches.next_batch() if with_tokens else None
         if batch is not None and not self._make_room(replica, batch):
             return None
-        drafts = batch and self._speculator and self._speculator.propose(replica, batch)
+        drafts = batch and self._proposer and self._proposer.plan(replica, batch)
         if drafts and steps:
             # A draft follows the last token, which is still in flight.
             return None
@@ -52,16 +56,17 @@ class StepBuilder:
         if replica.lora_cache.has_changes():
             replica.lora_cache.write_changes(step, inflight.number)
         if replica.encoder_cache.has_work():
-            inflight.freed_pixel_tiles = replica.encoder_cache.schedule(step)
+            num_decodes = batch.size if batch else 0
+            inflight.freed_pixel_tiles = replica.encoder_cache.schedule(step, num_decodes)
         grown: list[RunningSequence] = []
         if batch is not None and batch.size:
             grown = self._grow(replica, batch, step)
             replica.micro_batches.schedule(batch, step, inflight)
-            if replica.inflight.had_drafts:
+            if drafts or replica.inflight.had_drafts:
                 _write_positions(replica, step)
         num_tokens = inflight.num_decodes = len(inflight.slots)
-        if drafts:
-            num_tokens += _add_drafts(drafts, step, inflight)
+        if drafts and self._proposer:
+            num_tokens += _add_drafts(self._proposer.write(replica, drafts, step), step, inflight)
         if replica.prefilling and with_tokens:
             num_tokens += self._add_chunks(replica, step, inflight)
         if replica.kv_cache.windows:
@@ -182,7 +187,7 @@ class StepBuilder:
     ) -> None:
         buckets = self._token_buckets if inflight.chunks else self._decode_buckets
         step.token_bucket = bucket = bucket_for(num_tokens, buckets)
-        if num_rows := len(inflight.slots) + len(step.draft_tokens):
+        if num_rows := len(inflight.slots) + sum(step.draft_lengths):
             step.row_bucket = bucket_for(num_rows, self._row_buckets)
         totals = self._stats.replicas[replica.id]
         totals.steps += 1
@@ -190,18 +195,16 @@ class StepBuilder:
         totals.bucket_tokens += bucket
 
 
-def _add_drafts(drafts: Drafts, step: Step, inflight: InflightStep) -> int:
+def _add_drafts(lengths: DraftLengths, step: Step, inflight: InflightStep) -> int:
     """Returns how many tokens they have."""
-    for row, slot in enumerate(inflight.slots):
-        step.draft_lengths.append(len(tokens := drafts.get(slot, [])))
-        if tokens:
-            step.draft_tokens.extend(tokens)
-            inflight.drafts[row] = tokens
-    return len(step.draft_tokens)
+    step.draft_lengths.extend(lengths.get(slot, 0) for slot in inflight.slots)
+    inflight.drafts = {row: length for row, length in enumerate(step.draft_lengths) if length}
+    inflight.draft_tokens = step.draft_tokens
+    return sum(step.draft_lengths)
 
 
 def _write_positions(replica: ReplicaState, step: Step) -> None:
-    """After a step with drafts. No token is in flight then."""
+    """In a step with drafts, and after one. No token is in flight then."""
     for slot in step.decode_slots:
         tokens = replica.slots.running[slot].sequence.tokens
         step.decode_tokens.append(tokens[-1])

@@ -1,7 +1,7 @@
 """Applying a step's result: its outputs go to their ingresses, and sequences finish."""
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from ...protos.sampling_pb2 import TokenLogprobs
 from ...protos.scheduler_pb2 import Finish, ToIngress
@@ -10,11 +10,15 @@ from ..replica.inflight import InflightStep
 from ..replica.running import RunningSequence
 from ..replica.state import ReplicaState
 from ..requests.ingresses import IngressRegistry
+from ..speculation.proposer import Proposer
 from ..stats import SchedulerStats
 
 
 class ResultProcessor:
-    def __init__(self, ingresses: IngressRegistry, stats: SchedulerStats) -> None:
+    def __init__(
+        self, ingresses: IngressRegistry, proposer: Proposer | None, stats: SchedulerStats
+    ) -> None:
+        self._proposer = proposer
         self._ingresses = ingresses
         self._stats = stats
 
@@ -97,18 +101,22 @@ class ResultProcessor:
         """The row of an accepted draft token gives the token after it."""
         failed, end = {failure.row for failure in result.failures}, len(step.slots)
         logprobs = dict(zip(result.logprob_rows, result.logprobs, strict=True))
-        for own_row, draft in step.drafts.items():
-            rows, end = [own_row, *range(end, end + len(draft))], end + len(draft)
+        draft_tokens = iter(step.draft_tokens or result.draft_tokens)
+        for own_row, length in step.drafts.items():
+            rows, end = [own_row, *range(end, end + length)], end + length
+            draft = list(islice(draft_tokens, length))
             running = replica.slots.running.get(step.slots[own_row])
             if running is None or own_row in step.discarded_rows:
                 continue
-            accepted = []
+            accepted, stops = [], running.sequence.stop_tokens
             for token, (row, next_row) in zip(draft, pairwise(rows), strict=True):
                 # The next step meets a failure again, in the sequence's own row.
-                if result.tokens[row] != token or next_row in failed:
+                if result.tokens[row] != token or token in stops or next_row in failed:
                     break
                 accepted.append((result.tokens[next_row], logprobs.get(next_row)))
-            self._stats.record_draft(len(draft), len(accepted))
+            self._stats.record_draft(length, len(accepted))
+            if self._proposer and running.draft_state:
+                self._proposer.on_verified(running.draft_state, length, len(accepted))
             if accepted:
                 self._append_accepted(replica, running, accepted, now)
 

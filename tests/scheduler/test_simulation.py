@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import cache
-from itertools import takewhile
 from random import Random
 
 import pytest
@@ -11,12 +10,18 @@ from podserve.protos.cache_groups import pages_needed
 from podserve.protos.engine_state_pb2 import EngineState
 from podserve.protos.priorities import BACKGROUND_PRIORITY
 from podserve.protos.scheduler_pb2 import Finish
-from podserve.scheduler.config import NgramConfig
+from podserve.scheduler.config import DraftModelConfig, EncoderConfig, NgramConfig
 from podserve.scheduler.requests import token_log
-from podserve.scheduler.step.speculation import Speculator
+from podserve.scheduler.speculation.ngram import NgramProposer
 from tests.support.simulated_autoscaling import SimulatedAutoscaling
 from tests.support.simulation import Simulation
-from tests.support.standin_model import BROKEN_FILES, expected_answer, make_shapes, with_groups
+from tests.support.standin_model import (
+    BROKEN_FILES,
+    ENCODER_SUBLAYERS,
+    expected_answer,
+    make_shapes,
+    with_groups,
+)
 from tests.support.traffic import submit_random
 
 
@@ -26,13 +31,14 @@ def short_token_log(monkeypatch):
     monkeypatch.setattr(token_log, "_STEPS", 3)
 
 
-def add_random_groups(shapes, random: Random, has_states: bool) -> None:
+def add_random_groups(shapes, random: Random, speculation) -> None:
     """Windows, states or both, in pools that hold from one request to many."""
     window = {"window": random.choice([2, 7, 16, 33]), "num_tables": random.choice([1, 3])}
     states = {"page_size": random.choice([1, 2, 5, shapes.pages_per_slot]), "num_pages": 1}
     choices = [[window], [window | {"num_pages": 1}], [states], [window, states]]
-    groups = random.choice(choices if has_states else choices[:2])
-    with_groups(shapes, *groups, full="num_pages" in groups[0] or random.random() < 0.6)
+    groups = random.choice(choices[:2] if speculation else choices)
+    has_full = "num_pages" in groups[0] or random.random() < 0.6
+    with_groups(shapes, *groups, full=has_full or isinstance(speculation, DraftModelConfig))
     for pool, pages in pages_needed(shapes, shapes.max_model_len).items():
         owner = shapes.cache_groups[pool] if pool else shapes
         owner.num_pages = 1 + round(pages * random.choice([1, 1.5, 3, 20]))
@@ -62,18 +68,19 @@ def random_deployment(
         shapes.max_loras = random.choice([1, 2, 4])
         shapes.max_cpu_loras = shapes.max_loras + random.choice([0, 1, 8])
     if hybrid:
-        add_random_groups(shapes, random, has_states="ngram" not in config)
+        add_random_groups(shapes, random, config.get("speculation"))
     return Simulation(
         shapes,
         replicas=replicas,
         ingresses=random.choice([1, 3]),
         seed=seed,
         pace=random.choice([0.6, 1.0]),
-        num_stages=1 if "ngram" in config else random.choice([1, 1, 1, 2, 3]),
+        num_stages=1 if "speculation" in config else random.choice([1, 1, 1, 2, 3]),
         hosts_per_stage=random.choice([1, 1, 2]),
         async_scheduling=random.random() < 0.8,
         pixel_budget_tiles=random.choice([1, 4, 64]),
         step_overhead=random.choice([12, 128]),
+        encoder=EncoderConfig(ENCODER_SUBLAYERS, sublayer_cost=[1, 30, 1000][seed % 3]),
         # Long runs submit more than small replicas can serve, and every request must be answered.
         max_queued_requests=1 << 30,
         **config,
@@ -184,7 +191,7 @@ def test_scaling_changes_no_answer_and_counts_no_failover():
 
 
 def test_scaling_loses_nothing_to_faults_pauses_and_updates():
-    seen = sum((run_autoscaled(seed, 0.01, 0.005) for seed in range(710, 713)), Counter())
+    seen = sum((run_autoscaled(seed, 0.01, 0.005) for seed in range(710, 715)), Counter())
     assert min(seen[name] for name in ("left", "failovers", "updates")) > 1, seen
 
 
@@ -222,7 +229,8 @@ def test_each_token_is_of_its_adapter_and_weights_through_updates_pauses_and_fau
     assert min(seen[name] for name in names) > 10, seen
 
 
-def test_drafts_change_no_answer_through_preemption_faults_pauses_and_updates(monkeypatch):
+@pytest.mark.parametrize("method", [NgramConfig(5, 1, 3), DraftModelConfig(5, 0.05)], ids=str)
+def test_drafts_change_no_answer_through_preemption_faults_pauses_and_updates(monkeypatch, method):
     """The stand-in's text never repeats itself, so drafts come from its true answer, with flaws."""
 
     def use_answers(simulation):
@@ -234,12 +242,11 @@ def test_drafts_change_no_answer_through_preemption_faults_pauses_and_updates(mo
         def draft(self, running, length):
             sequence = running.sequence
             true = answer(sequence.id)[len(sequence.tokens) - sequence.prompt_length :][:length]
-            tokens = [token + (simulation.random.random() < 0.15) for token in true]
-            return list(takewhile(lambda token: token not in sequence.stop_tokens, tokens))
+            return [token + (simulation.random.random() < 0.15) for token in true]
 
-        monkeypatch.setattr(Speculator, "draft", draft)
+        monkeypatch.setattr(NgramProposer, "draft", draft)
 
-    kind = {"on_start": use_answers, "ngram": NgramConfig(5, 1, 3), "loras": True}
+    kind = {"on_start": use_answers, "speculation": method, "loras": True}
     runs = (
         run(seed, 1 + seed % 2, 200, 0.1, 0.01, 0.01 * (seed % 3 == 0), hybrid=seed % 2, **kind)
         for seed in range(800, 830)

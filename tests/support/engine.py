@@ -134,7 +134,7 @@ class Engine:
     def _live_pages(self, owner, spec, jobs):
         """Of the tensor that this layer is the first to use."""
         size, live = self.shapes.page_size, np.zeros((spec.shape[0], self.shapes.page_size), bool)
-        caches = self.programs.graphs.layers.caches
+        caches = self.programs.graphs.target.layers.caches
         for cache in (each for each in caches.values() if each.owner == owner):
             group = self.shapes.cache_groups[cache.group]
             for job in jobs:

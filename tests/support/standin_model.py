@@ -9,13 +9,14 @@ asserts the rules of the steps.
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
+from random import Random
 
 from podserve.protos.buckets import bucket_for
 from podserve.protos.cache_groups import pool_of, pool_sizes
 from podserve.protos.sampling_pb2 import Sampling, TokenLogprobs
 from podserve.protos.scheduler_pb2 import Request
 from podserve.protos.shapes_pb2 import CacheGroup, Shapes
-from podserve.protos.worker_pb2 import Step, StepResult
+from podserve.protos.worker_pb2 import DraftChunk, Encode, Step, StepResult
 
 VOCABULARY = 200
 IMAGE_TOKEN = VOCABULARY
@@ -23,6 +24,8 @@ IMAGE_TOKEN = VOCABULARY
 BROKEN_GRAMMAR = "broken"
 # As the `files` of weights or an adapter: no worker can read them.
 BROKEN_FILES = b"broken"
+# Of a stand-in whose runs of the encoder are divided among steps.
+ENCODER_SUBLAYERS = 4
 
 
 def make_shapes(
@@ -159,9 +162,14 @@ class Slot:
     rejected: set[int] = field(default_factory=set)
     # The entries so far, which the pages must agree with. None for those of a cached prefix.
     history: list[int | None] = field(default_factory=list)
+    # The tokens that it has decoded, after those of its admission.
+    decoded: list[int] = field(default_factory=list)
 
 
 class StandInModel:
+    # The share of the draft model's tokens that are wrong.
+    draft_errors = 0.15
+
     def __init__(self, shapes: Shapes, pipelined: bool = False) -> None:
         self.shapes = shapes
         self.slots: dict[int, Slot] = {}
@@ -181,6 +189,10 @@ class StandInModel:
         self._pages: dict[tuple[int, int], tuple[tuple[int, int], dict[int, int]]] = {}
         self._tiles: dict[int, tuple[bytes, int, int]] = {}
         self._last_use: dict[tuple[int, int], int] = {}
+        # The part of the encoder's run that was done last.
+        self._last_encode = Encode()
+        # The token that the draft model has computed at each (page, offset).
+        self._draft_kv: dict[tuple[int, int], int] = {}
 
     def run(self, step: Step, returned: int | None = None) -> StepResult:
         """`returned` is the last step that the scheduler had back when it sent this one."""
@@ -209,6 +221,9 @@ class StandInModel:
         is_told = self._pipelined or bool(step.decode_positions)
         assert len(step.decode_tokens) == len(step.decode_slots) * is_told
         drafts, draft_rows = iter(step.draft_tokens), []
+        chunks = {chunk.slot: chunk for chunk in step.draft_chunks}
+        assert chunks.keys() <= set(step.decode_slots)
+        assert sum(len(x.tokens) for x in chunks.values()) <= self.shapes.max_num_batched_tokens
         for row, number in enumerate(step.decode_slots):
             slot = self.slots[number]
             assert slot.computed >= len(slot.tokens), "a slot decodes before its prompt has run"
@@ -218,7 +233,13 @@ class StandInModel:
             token = step.decode_tokens[row] if is_told else slot.last_sample
             slot.num_drafted = step.draft_lengths[row] if step.draft_lengths else 0
             first = slot.computed
-            self._feed(slot, [token, *islice(drafts, slot.num_drafted)], step)
+            draft = list(islice(drafts, slot.num_drafted))
+            if number in chunks:
+                draft = self._run_draft_model(slot, token, chunks[number])
+                result.draft_tokens.extend(draft)
+            assert len(draft) == slot.num_drafted
+            slot.decoded += [token, *draft]
+            self._feed(slot, [token, *draft], step)
             self._sample(slot, result, first)
             draft_rows += [(slot, position) for position in range(first + 1, slot.computed)]
             may_stop_from = slot.prompt_length + slot.sampling.min_tokens
@@ -232,7 +253,25 @@ class StandInModel:
         assert slot.computed - slot.num_drafted <= position <= slot.computed
         slot.rejected.update(range(position, slot.computed))
         slot.computed, slot.num_drafted = position, 0
-        del slot.history[position:]
+        del slot.history[position:], slot.decoded[position - len(slot.tokens) :]
+
+    def _run_draft_model(self, slot: Slot, token: int, chunk: DraftChunk) -> list[int]:
+        """It needs the KV of all earlier tokens, and then mostly draws what the model will."""
+        tokens, state = [*slot.tokens, *slot.decoded, token], slot.history[-1]
+        end, known = chunk.position + len(chunk.tokens), len(tokens)
+        assert tokens[chunk.position : end] == chunk.tokens[:]
+        assert end == known or not slot.num_drafted
+        for _ in range(slot.num_drafted):
+            state = hash((state, tokens[-1]))
+            true = _sample_token(state, slot.sampling, len(tokens) - slot.prompt_length)
+            tokens.append(true + (Random(state).random() < self.draft_errors))
+        for position in range(end + max(slot.num_drafted - 1, 0)):
+            index, offset = divmod(position, self._page_size)
+            place = slot.tables[0][index][0], offset
+            if position >= chunk.position:
+                self._draft_kv[place] = tokens[position]
+            assert self._draft_kv[place] == tokens[position], "the draft model has the wrong KV"
+        return tokens[known:]
 
     def _apply_changes(self, step: Step, returned: int) -> None:
         if step.reset:
@@ -319,7 +358,14 @@ class StandInModel:
         buckets = self.shapes.tile_buckets
         for encode in step.encodes:
             assert encode.tile_bucket == bucket_for(len(encode.cache_tiles), buckets)
-            digest = self.pixels[encode.ticket]
+            digest, last = self.pixels[encode.ticket], self._last_encode
+            self._last_encode = encode
+            if encode.sublayers_before:
+                assert (last.ticket, last.cache_tiles) == (encode.ticket, encode.cache_tiles)
+                assert last.sublayers_after == ENCODER_SUBLAYERS - encode.sublayers_before
+            if encode.sublayers_after:
+                assert encode.sublayers_before + encode.sublayers_after < ENCODER_SUBLAYERS
+                continue
             for index, tile in enumerate(encode.cache_tiles, encode.first_tile):
                 assert 0 < tile < self.shapes.num_cached_tiles
                 self._tiles[tile] = (digest, index, self.weights)

@@ -267,6 +267,11 @@ class VisionSpec:
     def patches_per_side(self) -> int:
         return self.tile_size // self.patch_size
 
+    @property
+    def num_sublayers(self) -> int:
+        """Attention and an MLP in each layer."""
+        return 2 * self.num_layers
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -279,6 +284,8 @@ class ModelSpec:
     has_unsupported_encoders: bool = False
     # In place of `vision`, if the server is to take no images. It is not loaded.
     skipped_vision: VisionSpec | None = None
+    # The draft model of speculative decoding.
+    draft: "ModelSpec | None" = None
 
     @property
     def has_processor(self) -> bool:

@@ -4,13 +4,13 @@ They are allocated once, at the largest bucket. Each step overwrites all of the 
 uses, padding included, so no step sees what an earlier one left.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from ...protos.shapes_pb2 import Shapes
-from ...protos.worker_pb2 import Step
+from ...protos.worker_pb2 import ImageSpan, Step
 from .input_batch import InputBatch
 
 
@@ -30,11 +30,13 @@ class ScheduledSequences:
     """The sequences of one step, in the order of the flat batch. The decoding ones come first."""
 
     slots: np.ndarray
-    # Where each starts in its own sequence, and in the flat batch.
+    # Where each starts in its own sequence, and how many tokens it has in the step.
     positions: np.ndarray
-    offsets: np.ndarray
     lengths: np.ndarray
     num_decoding: int
+    # The padded number of tokens.
+    bucket: int
+    image_spans: Sequence[ImageSpan] = ()
 
     @staticmethod
     def of(step: Step, batch: InputBatch) -> "ScheduledSequences":
@@ -47,8 +49,17 @@ class ScheduledSequences:
         positions = batch.columns["computed"][ids]
         if step.decode_positions:
             positions[:decoding] = step.decode_positions
-        offsets = np.cumsum(lengths, dtype=np.int32) - lengths
-        return ScheduledSequences(ids, positions, offsets, lengths, decoding)
+        spans = step.image_spans
+        return ScheduledSequences(ids, positions, lengths, decoding, step.token_bucket, spans)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each starts in the flat batch."""
+        return self.lengths.cumsum(dtype=np.int32) - self.lengths
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_slots)
 
     @property
     def ends(self) -> np.ndarray:
@@ -75,30 +86,19 @@ class ScheduledSequences:
         return range(self.num_decoding, len(self.slots))
 
 
-class EmbedBuffers:
-    def __init__(self, shapes: Shapes, buffers: HostBuffers) -> None:
-        self.packed = buffers.allocate(3 * shapes.token_buckets[-1], np.int32)
-
-    def prepare(self, step: Step, seqs: ScheduledSequences, batch: InputBatch) -> np.ndarray:
-        """[3, tokens]: the rows that the `embed` graph describes."""
-        packed = self.packed[: 3 * step.token_bucket].reshape(3, -1)
-        ids, sources, image_rows = packed
-        ids[:], sources[:], image_rows[:] = 0, -1, -1
-        decoding = seqs.offsets[: seqs.num_decoding]
-        if step.decode_tokens:
-            ids[decoding] = step.decode_tokens
-        else:
-            sources[decoding] = seqs.slots[: seqs.num_decoding]
-        if step.draft_tokens:
-            ids[seqs.draft_indices] = step.draft_tokens
-        for i in seqs.chunks:
-            position, offset, length = seqs.positions[i], seqs.offsets[i], seqs.lengths[i]
-            tokens = batch.tokens[seqs.slots[i]]
-            ids[offset : offset + length] = tokens[position : position + length]
-        for span in step.image_spans:
-            rows = np.arange(span.cache_row, span.cache_row + span.length)
-            image_rows[span.batch_offset : span.batch_offset + span.length] = rows
-        return packed
+def step_tokens(
+    step: Step, seqs: ScheduledSequences, batch: InputBatch, draft_tokens: Sequence[int]
+) -> np.ndarray:
+    """The ids of the flat batch, with -1 for a slot's last sample."""
+    ids = np.full(seqs.num_tokens, -1, np.int32)
+    if step.decode_tokens:
+        ids[seqs.offsets[: seqs.num_decoding]] = step.decode_tokens
+    if draft_tokens:
+        ids[seqs.draft_indices] = draft_tokens
+    for i in seqs.chunks:
+        position, offset, length = seqs.positions[i], seqs.offsets[i], seqs.lengths[i]
+        ids[offset : offset + length] = batch.tokens[seqs.slots[i]][position : position + length]
+    return ids
 
 
 def pad(buffer: np.ndarray, values: np.ndarray, filler: float = 0) -> np.ndarray:

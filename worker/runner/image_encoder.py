@@ -1,66 +1,68 @@
-"""The image encoder on a worker: its graph, and the buffers that carry tiles to it."""
+"""Runs the image encoder, on tiles that it carries to the device."""
 
+import jax
 import numpy as np
-import torch
 
+from ...protos.shapes_pb2 import Shapes
 from ...protos.worker_pb2 import Encode
-from ..backend.tensors import Graph, StateSpec, Tensors, TensorSpec, weight_specs
-from ..config import WorkerConfig
 from ..models.spec import VisionSpec
-from ..models.vision import gemma3, idefics3, llava
-from ..models.vision.weights import encoder_weights
 from .buffers import HostBuffers
-from .pixels import Pixels
-
-_ENCODERS = {"llava": llava.encode, "idefics3": idefics3.encode, "gemma3": gemma3.encode}
-
-
-def encoder_graph(config: WorkerConfig, tiles: int, image_cache: dict[str, StateSpec]) -> Graph:
-    """From patches of 8-bit pixels, their scale and shift, to the given rows of the image cache."""
-    spec = config.spec.vision
-    assert spec is not None
-
-    def encode(
-        resident: Tensors, patches: torch.Tensor, scaling: torch.Tensor, rows: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        scale, shift = scaling.unbind()
-        embeddings = _ENCODERS[spec.family](spec, resident, patches.float() * scale + shift)
-        cache = resident["image_cache"]
-        resident["image_cache"] = cache.index_put((rows,), embeddings.flatten(0, 1))
-        return ()
-
-    values = 3 * spec.patch_size**2
-    inputs = (
-        TensorSpec((tiles, spec.patches_per_side**2, values), "uint8"),
-        TensorSpec((2, values), "float32"),
-        TensorSpec((tiles * spec.tokens_per_tile,), "int32"),
-    )
-    weights = weight_specs(config.weight_format, encoder_weights(spec))
-    return Graph("encode", tiles, encode, inputs, weights, image_cache)
+from .encoder_graphs import SUBLAYER_GRAPHS
+from .pixels import Pixels, PixelStore
+from .programs import Programs
 
 
-class TileBuffers:
-    """Allocated once, for `max_tiles`. Each run overwrites all of the part that it uses."""
+class ImageEncoder:
+    """Its buffers hold the largest bucket. Each run overwrites all of the part that it uses."""
 
-    def __init__(self, spec: VisionSpec, max_tiles: int, buffers: HostBuffers) -> None:
-        self._spec = spec
-        side, patch = spec.patches_per_side, spec.patch_size
-        self.patches = buffers.allocate((max_tiles, side, side, patch, patch * 3), np.uint8)
+    def __init__(
+        self,
+        spec: VisionSpec,
+        shapes: Shapes,
+        programs: Programs,
+        pixels: PixelStore,
+        buffers: HostBuffers,
+    ) -> None:
+        self._spec, self._programs, self._pixels = spec, programs, pixels
+        tiles, side, patch = shapes.tile_buckets[-1], spec.patches_per_side, spec.patch_size
+        self.patches = buffers.allocate((tiles, side, side, patch, patch * 3), np.uint8)
         self.scaling = buffers.allocate((2, patch * patch, 3), np.float32)
-        self.rows = buffers.allocate((max_tiles, spec.tokens_per_tile), np.int32)
+        self.rows = buffers.allocate((tiles, spec.tokens_per_tile), np.int32)
+        # Of a run that a later step goes on with.
+        self._hidden: jax.Array | None = None
 
-    def prepare_encode(self, encode: Encode, pixels: Pixels) -> tuple[np.ndarray, ...]:
-        """The inputs of the encoder's graph. Padded tiles are black, and go to cache tile 0."""
-        count, bucket = len(encode.cache_tiles), encode.tile_bucket
-        patches, rows = self.patches[:bucket], self.rows[:bucket]
+    def run(self, encode: Encode) -> None:
+        programs, bucket = self._programs, encode.tile_bucket
+        hidden, self._hidden = self._hidden, None
+        if not encode.sublayers_before:
+            inputs = list(map(programs.device.upload, self._prepare_patches(encode)))
+            (hidden,) = programs.run_pass("encode_patches", bucket, 0, inputs)
+        assert hidden is not None
+        end = self._spec.num_sublayers - encode.sublayers_after
+        for number in range(encode.sublayers_before, end):
+            layer, half = divmod(number, len(SUBLAYER_GRAPHS))
+            (hidden,) = programs.run_pass(SUBLAYER_GRAPHS[half], bucket, layer, [hidden])
+        if encode.sublayers_after:
+            self._hidden = hidden
+        else:
+            programs.run("encode_projector", bucket, hidden, self._prepare_rows(encode))
+
+    def _prepare_patches(self, encode: Encode) -> tuple[np.ndarray, np.ndarray]:
+        """Padded tiles are black."""
+        count, pixels = len(encode.cache_tiles), self._pixels[encode.ticket]
+        patches = self.patches[: encode.tile_bucket]
         patches[:count] = self._cut(pixels)[encode.first_tile : encode.first_tile + count]
         patches[count:] = 0
         self.scaling[0], self.scaling[1] = pixels.scale, pixels.shift
-        per_tile = self._spec.tokens_per_tile
-        cache_tiles = np.array([*encode.cache_tiles, *[0] * (bucket - count)])
-        rows[:] = cache_tiles[:, None] * per_tile + np.arange(per_tile)
         scaling = self.scaling.reshape(2, -1)
-        return patches.reshape(bucket, -1, scaling.shape[1]), scaling, rows.reshape(-1)
+        return patches.reshape(len(patches), -1, scaling.shape[1]), scaling
+
+    def _prepare_rows(self, encode: Encode) -> np.ndarray:
+        """Padded tiles go to cache tile 0."""
+        rows, per_tile = self.rows[: encode.tile_bucket], self._spec.tokens_per_tile
+        cache_tiles = np.array([*encode.cache_tiles, *[0] * (len(rows) - len(encode.cache_tiles))])
+        rows[:] = cache_tiles[:, None] * per_tile + np.arange(per_tile)
+        return rows.reshape(-1)
 
     def _cut(self, pixels: Pixels) -> np.ndarray:
         """A view by patches. The host cuts them, since a last dimension of 3 suits a TPU badly."""

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import numpy as np
 
 from ...protos.worker_pb2 import Step, StepResult
 from ..backend.device import Device
 from ..config import WorkerConfig
 from ..lora.host_cache import HostAdapters
-from .buffers import EmbedBuffers, HostBuffers, ScheduledSequences
-from .image_encoder import TileBuffers
+from .buffers import HostBuffers, ScheduledSequences, step_tokens
+from .decoder_runner import DecoderRunner
+from .drafter import Drafter
+from .image_encoder import ImageEncoder
 from .input_batch import InputBatch
-from .layer_buffers import LayerBuffers
 from .pixels import PixelStore
 from .pooler import PoolerBuffers
 from .programs import Programs, ReportProgress
@@ -26,22 +26,25 @@ class ModelRunner:
     """One thread calls this. Only the PendingSteps that it returns go to others."""
 
     def __init__(self, config: WorkerConfig, device: Device, pixels: PixelStore) -> None:
-        self.programs = Programs(config, device)
-        self.weight_updater = WeightUpdater(config, self.programs)
+        self.programs = programs = Programs(config, device)
+        self.weight_updater = WeightUpdater(config, programs)
         self.adapters = HostAdapters(config)
-        self.input_batch = InputBatch(config.shapes)
+        self.input_batch = batch = InputBatch(config.shapes)
         self.host_buffers = buffers = HostBuffers()
-        self.embed_buffers = EmbedBuffers(config.shapes, buffers)
-        self.layer_buffers = LayerBuffers(config, self.programs.graphs.layers, buffers)
+        self.decoder = DecoderRunner(programs.graphs.target, programs, batch, buffers)
         vision = config.spec.vision if config.is_first_stage else None
-        self.tile_buffers = vision and TileBuffers(vision, config.shapes.tile_buckets[-1], buffers)
+        self.encoder = vision and ImageEncoder(vision, config.shapes, programs, pixels, buffers)
         # The last stage has one of these two, and the other stages neither.
         self.sampler: Sampler | None = None
         self.pooler_buffers: PoolerBuffers | None = None
         if config.is_last_stage and config.spec.pooling:
-            self.pooler_buffers = PoolerBuffers(config, self.input_batch, buffers)
+            self.pooler_buffers = PoolerBuffers(config, batch, buffers)
         elif config.is_last_stage:
-            self.sampler = Sampler(config, self.programs, self.input_batch, buffers)
+            self.sampler = Sampler(config, programs, self.decoder, batch, buffers)
+        self.drafter: Drafter | None = None
+        if programs.graphs.draft and self.sampler:
+            draft = DecoderRunner(programs.graphs.draft, programs, batch, buffers)
+            self.drafter = Drafter(config.shapes, device, draft, self.sampler, batch)
         # Called from any thread, with a step's number and the slot that it admitted.
         self.on_grammar_ready: Callable[[int, int], None] = lambda step, slot: None
         self._config = config
@@ -103,29 +106,27 @@ class ModelRunner:
                 grammar_ready(slot)
 
     def _encode_images(self, step: Step) -> None:
-        if self.tile_buffers:
+        if self.encoder:
             for encode in step.encodes:
-                inputs = self.tile_buffers.prepare_encode(encode, self._pixels[encode.ticket])
-                self.programs.run("encode", encode.tile_bucket, *inputs)
+                self.encoder.run(encode)
 
     def _forward(self, step: Step, incoming: np.ndarray | None, pending: PendingStep) -> None:
-        seqs = ScheduledSequences.of(step, self.input_batch)
-        if incoming is None:
-            hidden = self._embed(step, seqs)
-        else:
-            hidden = self.programs.device.upload(incoming)
-        inputs = self.layer_buffers.prepare(step, seqs, self.input_batch)
-        pending.hidden = hidden = self.programs.run_layers(step.token_bucket, hidden, inputs)
-        self.input_batch.advance(seqs.slots, seqs.ends)
+        batch, draft_tokens = self.input_batch, step.draft_tokens
+        if self.drafter and step.draft_chunks:
+            draft_tokens = self.drafter.propose(step)
+            pending.result.draft_tokens.extend(draft_tokens)
+        seqs = ScheduledSequences.of(step, batch)
+        source = step_tokens(step, seqs, batch, draft_tokens) if incoming is None else incoming
+        rows = self.sampler and self.sampler.choose_rows(seqs, step.row_bucket)
+        forward = self.decoder.forward(seqs, source, rows)
+        pending.hidden = hidden = forward.hidden
+        batch.advance(seqs.slots, seqs.ends)
         if self.sampler:
-            self.sampler.sample(step, seqs, hidden, pending)
-            self.sampler.compute_prompt_logprobs(step, seqs, hidden, pending)
+            if rows:
+                self.sampler.sample(rows, seqs.num_decoding, forward, pending)
+            self.sampler.compute_prompt_logprobs(seqs, forward, pending)
         elif self.pooler_buffers:
-            finished = np.flatnonzero(seqs.ends >= self.input_batch.columns["admitted"][seqs.slots])
+            finished = np.flatnonzero(seqs.ends >= batch.columns["admitted"][seqs.slots])
             inputs = self.pooler_buffers.prepare(step.token_bucket, seqs, finished)
             (pending.pooled,) = self.programs.run("pool", step.token_bucket, hidden, *inputs)
             pending.num_rows = len(finished)
-
-    def _embed(self, step: Step, seqs: ScheduledSequences) -> jax.Array:
-        packed = self.embed_buffers.prepare(step, seqs, self.input_batch)
-        return self.programs.run("embed", step.token_bucket, packed)[0]

@@ -15,8 +15,7 @@ from ...protos.errors import MultiHostStartError, StartError
 from ..backend.device import Device, Program
 from ..backend.distributed import wait_for_hosts
 from ..backend.errors import xla_status
-from ..backend.layers.layer_context import LORA_SLOTS, InputKey
-from ..backend.tensors import Graph
+from ..backend.tensors import Graph, graph_kind
 from ..config import WorkerConfig
 from ..lora.packing import PackedAdapter
 from ..weights.loader import load_weights
@@ -87,24 +86,21 @@ class Programs:
 
     def run(self, name: str, size: int, *inputs: jax.Array | np.ndarray) -> list[jax.Array]:
         """Queues a graph on the device. Inputs on the host are uploaded first."""
-        compiled = self._find(name, size)
-        self.runs[compiled.graph.kind] += 1
-        return self._run_pass(compiled, 0, self._upload(inputs))
+        self.count_run(name)
+        return self.run_pass(name, size, 0, self._upload(inputs))
 
-    def run_layers(
-        self, tokens: int, hidden: jax.Array, inputs: dict[InputKey, np.ndarray]
-    ) -> jax.Array:
-        """Queues all of the stage's layers, which count as one run of `model`."""
-        self.runs["model"] += 1
-        upload = {key: self.device.upload(array) for key, array in inputs.items()}.__getitem__
-        for name, number, keys in self.graphs.layers.order(tokens, LORA_SLOTS in inputs):
-            arguments = [hidden, *map(upload, keys)]
-            (hidden,) = self._run_pass(self._find(name, tokens), number, arguments)
-        return hidden
+    def run_pass(
+        self, name: str, size: int, number: int, inputs: list[jax.Array]
+    ) -> list[jax.Array]:
+        """The same for one of a graph's passes. The caller counts all of them as one run."""
+        return self._run_pass(self._find(name, size), number, inputs)
+
+    def count_run(self, name: str) -> None:
+        self.runs[graph_kind(name)] += 1
 
     def activate_lora(self, slot: int, adapter: PackedAdapter) -> None:
         """Overwrites a slot, counted from 1, in all of the stage's layers."""
-        self.runs["lora"] += 1
+        self.count_run("lora_copy")
         index, before = self.device.upload(np.array([slot - 1], np.int32)), []
         for number, layers in enumerate(self.graphs.lora_copies.groups):
             compiled = self._find("lora_copy", number)
@@ -133,6 +129,9 @@ class Programs:
         def run(name: str, size: int, *arguments: jax.Array) -> list[jax.Array]:
             return pending[name, size].result().program(*arguments)
 
+        def reshard(prefix: str, number: int, by_rows: jax.Array) -> jax.Array:
+            return run(f"{prefix}reshard", number, by_rows)[0]
+
         if self.graphs.backend.needs_self_check:
             progress("checking the device", 0, 1)
             # A first collective gives the other hosts only seconds to arrive.
@@ -142,10 +141,11 @@ class Programs:
             check_device(self._config, self.device, run)
         total = len(self.graphs.weights())
         progress("loading weights", 0, total)
-        weights = load_weights(self._config, self.device, lambda *a: run("reshard", *a)[0])
-        for name, tensor in weights:
-            self.resident[name] = tensor
-            progress("loading weights", len(self.resident), total)
+        for each in self.graphs.decoders:
+            its_reshard = partial(reshard, each.prefix)
+            for name, tensor in load_weights(each.config, self.device, its_reshard):
+                self.resident[each.prefix + name] = tensor
+                progress("loading weights", len(self.resident), total)
         # New weights need them again.
         self._compiled |= {key: each.result() for key, each in pending.items() if "reshard" in key}
         state = self.graphs.state()

@@ -10,26 +10,37 @@ import jax
 import numpy as np
 
 from ...protos.buckets import bucket_for
-from ...protos.worker_pb2 import Step
 from ..config import WorkerConfig
 from ..sampling.grammars import Grammars
 from ..sampling.logits_processors import biases_of, history_of
-from ..sampling.ops import NO_THRESHOLD, sampling_keys
 from .buffers import HostBuffers, ScheduledSequences, pad
+from .decoder_runner import DecoderRunner, ForwardPass
 from .input_batch import InputBatch
 from .programs import Programs
 from .results import PendingLogprobs, PendingStep
-
-# Each row's threshold of top-k and top-p, and its inverse temperature with the threshold of min-p.
-_Filters = tuple[jax.Array | np.ndarray, np.ndarray]
+from .sampling_rows import SamplingRows
+from .step_inputs import (
+    ROW_SLOTS,
+    SAMPLING_KEYS,
+    TEMPERATURE,
+    THRESHOLD,
+    TOP_K,
+    TOP_P,
+    DeviceInputs,
+)
 
 
 class Sampler:
     def __init__(
-        self, config: WorkerConfig, programs: Programs, batch: InputBatch, buffers: HostBuffers
+        self,
+        config: WorkerConfig,
+        programs: Programs,
+        decoder: DecoderRunner,
+        batch: InputBatch,
+        buffers: HostBuffers,
     ) -> None:
         shapes = config.shapes
-        self._programs, self._batch = programs, batch
+        self._programs, self._decoder, self._batch = programs, decoder, batch
         self._vocab_size = config.spec.decoder.vocab_size
         self._row_buckets = list(shapes.row_buckets)
         self._reports_processed = config.logprobs_mode == "processed_logprobs"
@@ -40,8 +51,6 @@ class Sampler:
         self._bias_may_stop: dict[int, bool] = {}
 
         rows = self._row_buckets[-1]
-        self.logits_indices = buffers.allocate(rows, np.int32)
-        self.row_slots = buffers.allocate(rows, np.int32)
         self.targets = buffers.allocate(rows, np.int32)
         self.mask_words = buffers.allocate((rows, -(-self._vocab_size // 32)), np.int32)
 
@@ -60,40 +69,44 @@ class Sampler:
         if grammar := self._batch.sampling[slot].grammar:
             self.grammars.admit(slot, grammar, output.tolist(), partial(on_grammar_ready, slot))
 
-    def sample(
-        self, step: Step, seqs: ScheduledSequences, hidden: jax.Array, out: PendingStep
-    ) -> None:
-        """Samples for each sequence whose tokens are now all computed, then after each draft."""
+    def choose_rows(self, seqs: ScheduledSequences, bucket: int) -> SamplingRows | None:
+        """One for each sequence whose tokens are now all computed, then one after each draft."""
         indices = seqs.offsets + seqs.lengths - 1
         indices[: seqs.num_decoding] = seqs.offsets[: seqs.num_decoding]
         indices = indices[seqs.ends >= self._batch.columns["admitted"][seqs.slots]]
         if not len(indices):
-            return
-        if step.draft_tokens:
-            indices = np.concatenate([indices, seqs.draft_indices])
-        bucket = step.row_bucket
-        slots = pad(self.row_slots[:bucket], seqs.token_slots[indices], self._batch.padding)
-        rows = self._batch.columns[slots]
-        positions = pad(np.empty(bucket, np.int64), seqs.token_positions[indices] + 1)
+            return None
+        indices = np.concatenate([indices, seqs.draft_indices])
+        return SamplingRows.of(indices, bucket, seqs, self._batch)
 
-        raw = self._logits(step, hidden, indices, bucket)
-        logits = self._add_bias(raw, rows, slots, positions)
-        logits = self._penalize(logits, rows, slots, seqs.num_decoding)
-        logits = self._mask(logits, rows, slots, out)
-        filters = self._filters(logits, rows)
-        out.tokens = self._sample_tokens(logits, filters, rows, slots, positions)
-        out.num_rows = len(indices)
+    def sample(
+        self, rows: SamplingRows, num_decoding: int, forward: ForwardPass, out: PendingStep
+    ) -> None:
+        bucket, columns, inputs = rows.bucket, rows.columns, forward.inputs
+        raw = self._decoder.logits(forward, rows)
+        logits = self._add_bias(raw, rows)
+        logits = self._penalize(logits, columns, rows.slots, num_decoding)
+        logits = self._mask(logits, columns, rows.slots, out)
+        out.tokens, threshold = self._draw(logits, rows, inputs)
+        out.num_rows = len(rows.indices)
 
-        wanted = np.flatnonzero(rows["logprobs"] >= 0)
+        wanted = np.flatnonzero(columns["logprobs"] >= 0)
         if len(wanted):
             reported = raw
             if self._reports_processed:
+                filters = threshold, inputs[TEMPERATURE]
                 (reported,) = self._programs.run("sample_processed", bucket, logits, *filters)
             values, ids = self._programs.run("logprobs", bucket, reported, out.tokens)
-            out.logprobs = PendingLogprobs(values, ids, wanted, rows["logprobs"][wanted])
+            out.logprobs = PendingLogprobs(values, ids, wanted, columns["logprobs"][wanted])
+
+    def sample_drafts(
+        self, logits: jax.Array, rows: SamplingRows, inputs: DeviceInputs
+    ) -> jax.Array:
+        """With the filters and the noise of the draws that verify them, so most are the same."""
+        return self._draw(self._add_bias(logits, rows), rows, inputs)[0]
 
     def compute_prompt_logprobs(
-        self, step: Step, seqs: ScheduledSequences, hidden: jax.Array, out: PendingStep
+        self, seqs: ScheduledSequences, forward: ForwardPass, out: PendingStep
     ) -> None:
         """Takes a bucket of rows at a time, which bounds the memory for logits."""
         for i in seqs.chunks:
@@ -109,7 +122,7 @@ class Sampler:
                 rows = np.arange(len(tokens))
                 bucket = bucket_for(len(tokens), self._row_buckets)
                 logits_indices = rows + (seqs.offsets[i] + position - 1 - start)
-                logits = self._logits(step, hidden, logits_indices, bucket)
+                logits = self._decoder.logits_at(forward, logits_indices, bucket)
                 targets = pad(self.targets[:bucket], tokens)
                 values, ids = self._programs.run("logprobs", bucket, logits, targets)
                 counts = np.full(len(rows), row["prompt_logprobs"])
@@ -117,18 +130,9 @@ class Sampler:
                     (slot, position, PendingLogprobs(values, ids, rows, counts))
                 )
 
-    def _logits(
-        self, step: Step, hidden: jax.Array, logits_indices: np.ndarray, bucket: int
-    ) -> jax.Array:
-        indices = pad(self.logits_indices, logits_indices)
-        (picked,) = self._programs.run("rows", step.token_bucket, hidden, indices)
-        return self._programs.run("logits", bucket, picked)[0]
-
-    def _add_bias(
-        self, logits: jax.Array, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray
-    ) -> jax.Array:
-        may_stop = positions >= rows["stop_from"]
-        is_biased = rows["has_bias"] | ~may_stop
+    def _add_bias(self, logits: jax.Array, rows: SamplingRows) -> jax.Array:
+        slots, may_stop = rows.slots, rows.positions >= rows.columns["stop_from"]
+        is_biased = rows.columns["has_bias"] | ~may_stop
         if not is_biased.any():
             return logits
         for slot, may in zip(slots[is_biased].tolist(), may_stop[is_biased].tolist(), strict=True):
@@ -137,7 +141,7 @@ class Sampler:
                 biases = biases_of(self._batch.sampling[slot], may, self._vocab_size)
                 self._programs.run("bias_start", 1, np.array([slot], np.int32), biases[None])
         sources = np.where(is_biased, slots, self._batch.padding).astype(np.int32)
-        return self._programs.run("bias", len(rows), logits, sources)[0]
+        return self._programs.run("bias", rows.bucket, logits, sources)[0]
 
     def _penalize(
         self, logits: jax.Array, rows: np.ndarray, slots: np.ndarray, num_decoding: int
@@ -167,26 +171,16 @@ class Sampler:
                 out.result.failures.add(row=row, message=failure)
         return self._programs.run("mask", len(rows), logits, words)[0]
 
-    def _filters(self, logits: jax.Array, rows: np.ndarray) -> _Filters:
-        bucket, inverse_temperature = len(rows), rows["inverse_temperature"]
-        threshold = np.full((bucket, 1), NO_THRESHOLD, np.float32)
-        off = np.zeros(bucket, np.float32)
+    def _draw(
+        self, logits: jax.Array, rows: SamplingRows, inputs: DeviceInputs
+    ) -> tuple[jax.Array, jax.Array]:
+        """The tokens, and each row's threshold of top-k and top-p."""
+        run, threshold, slots = self._programs.run, inputs[THRESHOLD], inputs[ROW_SLOTS]
+        if rows.is_greedy:
+            return run("sample_greedy", rows.bucket, logits, slots)[0], threshold
         # Top-p applies to the tokens that top-k leaves, so each is a run of its own.
-        for top_k, top_p in ((rows["top_k"], off), (off, rows["top_p"])):
-            if top_k.any() or top_p.any():
-                inputs = (logits, threshold, np.stack([inverse_temperature, top_k, top_p], axis=1))
-                (threshold,) = self._programs.run("sample_top_k_top_p", bucket, *inputs)
-        return threshold, np.stack([inverse_temperature, rows["min_p_threshold"]], axis=1)
-
-    def _sample_tokens(
-        self,
-        logits: jax.Array,
-        filters: _Filters,
-        rows: np.ndarray,
-        slots: np.ndarray,
-        positions: np.ndarray,
-    ) -> jax.Array:
-        if not rows["inverse_temperature"].any():
-            return self._programs.run("sample_greedy", len(rows), logits, slots)[0]
-        keys = sampling_keys(rows["seed"], rows["choice"], positions)
-        return self._programs.run("sample", len(rows), logits, *filters, keys, slots)[0]
+        for column, values in (("top_k", inputs[TOP_K]), ("top_p", inputs[TOP_P])):
+            if rows.columns[column].any():
+                (threshold,) = run("sample_top_k_top_p", rows.bucket, logits, threshold, values)
+        arguments = threshold, inputs[TEMPERATURE], inputs[SAMPLING_KEYS], slots
+        return run("sample", rows.bucket, logits, *arguments)[0], threshold

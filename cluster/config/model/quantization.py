@@ -36,6 +36,10 @@ def checkpoint_quantization(spec: ModelSpec) -> Literal["fp8", "mxfp4"] | None:
     return "fp8" if spec.decoder.fp8_checkpoint and spec.decoder.fp8_checkpoint.targets else None
 
 
+def kv_cache_dtype(settings: Settings, parallel: ParallelConfig) -> str:
+    return parallel.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+
+
 def with_kv_cache_dtype(settings: Settings, spec: ModelSpec) -> ModelSpec:
     if settings.kv_cache_dtype not in ("fp8", "bfloat16"):
         return spec

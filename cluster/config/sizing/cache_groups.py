@@ -4,7 +4,7 @@ from ....protos.cache_groups import max_entries
 from ....protos.errors import StartError
 from ....protos.shapes_pb2 import CacheGroup, Shapes
 from ....worker.backend.layers.kv_layout import kv_layout
-from ....worker.models.spec import AttentionSpec, DecoderSpec
+from ....worker.models.spec import AttentionSpec, ModelSpec
 from ..parallel import ParallelConfig
 from ..settings import Settings
 
@@ -14,14 +14,15 @@ _UNSIZED = 1
 
 
 def make_cache_groups(
-    settings: Settings, decoder: DecoderSpec, parallel: ParallelConfig, shapes: Shapes
+    settings: Settings, spec: ModelSpec, parallel: ParallelConfig, shapes: Shapes
 ) -> list[CacheGroup]:
     """Raises StartError."""
+    decoder = spec.decoder
     attention = [x.mixer for x in decoder.layers if isinstance(x.mixer, AttentionSpec)]
     context, page_size = shapes.max_model_len, shapes.page_size
     windowed = [mixer for mixer in attention if (mixer.sliding_window or context) < context]
     num_full, groups = len(attention) - len(windowed), []
-    if num_full:
+    if num_full or spec.draft:
         groups.append(CacheGroup(kind=CacheGroup.FULL, page_size=page_size, num_tables=1))
     if windowed:
         (window,) = {mixer.sliding_window for mixer in windowed}

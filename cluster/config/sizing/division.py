@@ -3,13 +3,19 @@
 from collections.abc import Iterable
 
 from ....protos.errors import StartError
-from ....worker.models.spec import DecoderSpec
+from ....worker.models.spec import DecoderSpec, ModelSpec
 from ....worker.weights.sharding import ZEROS, stored_heads
 from ..parallel import ParallelConfig, tensor_parallel_sizes
 
 
-def check_division(decoder: DecoderSpec, parallel_config: ParallelConfig) -> None:
+def check_division(spec: ModelSpec, parallel_config: ParallelConfig) -> None:
     """Raises StartError, with the sizes that would work."""
+    _check_decoder(spec.decoder, "model", parallel_config)
+    if spec.draft:
+        _check_decoder(spec.draft.decoder, "draft model", parallel_config)
+
+
+def _check_decoder(decoder: DecoderSpec, what: str, parallel_config: ParallelConfig) -> None:
     if parallel_config.num_stages > decoder.num_layers:
         raise StartError(
             f"--pipeline-parallel-size {parallel_config.num_stages} exceeds the model's "
@@ -21,14 +27,14 @@ def check_division(decoder: DecoderSpec, parallel_config: ParallelConfig) -> Non
     sizes = [size for size in sizes if size <= heads]
     if shards > heads:
         raise StartError(
-            f"A tensor parallel size of {shards} exceeds the model's {heads} attention heads. "
+            f"A tensor parallel size of {shards} exceeds the {what}'s {heads} attention heads. "
             f"Use --tensor-parallel-size {_either(sizes) if tpu else f'{heads} or less'}."
         )
     for moe in decoder.moes if parallel_config.expert_parallel else ():
         if moe.num_experts % shards:
             dividing = _either(size for size in sizes if moe.num_experts % size == 0)
             raise StartError(
-                f"The model's {moe.num_experts} experts do not divide among {shards} devices. "
+                f"The {what}'s {moe.num_experts} experts do not divide among {shards} devices. "
                 f"Use --tensor-parallel-size {dividing}, or leave out --enable-expert-parallel."
             )
 

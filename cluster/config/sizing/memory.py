@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ....protos.cache_groups import MAIN_POOL, pool_sizes
+from ....protos.cache_groups import MAIN_POOL, draft_shapes, pool_sizes
 from ....protos.shapes_pb2 import Shapes
 from ....worker.backend.layers.cache_layout import layer_caches
 from ....worker.lora.slots import slot_bytes
@@ -82,15 +82,19 @@ def stage_memories(
         layers = stage_layers(decoder.num_layers, num_stages, stage)
         is_first, is_last = stage == 0, stage == num_stages - 1
         pages = dict.fromkeys(pool_sizes(shapes), 0)
-        for index, each in layer_caches(decoder, shapes, layers).items():
-            if each.owner == index:
-                mixer = decoder.layers[index].mixer
-                pages[each.pool] += page_bytes(mixer, device, dtype, shards, shapes.page_size)
+        models = [(spec, shapes, layers)]
+        if spec.draft:
+            models.append((spec.draft, draft_shapes(shapes), range(spec.draft.decoder.num_layers)))
+        for model, its_shapes, its_layers in models:
+            for index, each in layer_caches(model.decoder, its_shapes, its_layers).items():
+                if each.owner == index:
+                    mixer = model.decoder.layers[index].mixer
+                    pages[each.pool] += page_bytes(mixer, device, dtype, shards, shapes.page_size)
         return DeviceMemory(
-            weights=weight_bytes(spec, weight_format, layers),
+            weights=sum(weight_bytes(model, weight_format, held) for model, _, held in models),
             loras=slot_bytes(decoder, weight_format, layers, *lora_sizes),
             tables=(embeddings if is_first else 0) + (slot_tables if is_last else 0),
-            programs=_program_allowance(shapes),
+            programs=_program_allowance(spec, shapes),
             scratch=_scratch_allowance(spec, parallel_config, shapes),
             pages=pages,
         )
@@ -98,9 +102,9 @@ def stage_memories(
     return [memory(stage) for stage in range(num_stages)]
 
 
-def _program_allowance(shapes: Shapes) -> int:
-    # With LoRA, the layers have two programs of each size.
-    buckets = len(shapes.token_buckets) * (2 if shapes.max_loras else 1)
+def _program_allowance(spec: ModelSpec, shapes: Shapes) -> int:
+    # LoRA and a draft model each add a program of layers for each size.
+    buckets = len(shapes.token_buckets) * (1 + bool(shapes.max_loras) + bool(spec.draft))
     buckets += len(shapes.row_buckets) + len(shapes.tile_buckets)
     return 128 * _MIB + buckets * 16 * _MIB
 

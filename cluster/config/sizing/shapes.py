@@ -46,6 +46,10 @@ _TPU_USUAL_PAGE_LIMIT = 256
 _TPU_PAGES_PER_SEQUENCE = 16
 
 
+def default_max_num_seqs(device: str) -> int:
+    return _DEFAULTS[device].max_num_seqs
+
+
 def token_buckets(budget: int, gap: int) -> list[int]:
     """They double from 16, or double up to `gap` and then grow by it, until one holds `budget`."""
     buckets = [_FIRST_TOKEN_BUCKET]
@@ -64,7 +68,7 @@ class Sizer:
 
     def choose(self) -> tuple[Shapes, list[str]]:
         """The table, and notices about what was lowered. Raises StartError."""
-        check_division(self.spec.decoder, self.parallel_config)
+        check_division(self.spec, self.parallel_config)
         wanted, notices = self.wanted_context(), self.notices()
         if short := self.spec.decoder.short_context:
             notices.append(
@@ -181,7 +185,7 @@ class Sizer:
             shapes.bidirectional_tiles = vision.is_bidirectional
             tokens = max(2 * context, _CACHED_IMAGE_TOKENS)
             shapes.num_cached_tiles = 1 + -(-tokens // vision.tokens_per_tile)
-        groups = make_cache_groups(settings, self.spec.decoder, self.parallel_config, shapes)
+        groups = make_cache_groups(settings, self.spec, self.parallel_config, shapes)
         shapes.cache_groups.extend(groups)
         self._pool_sizer(shapes).size_pools(shapes)
         return shapes

@@ -81,6 +81,7 @@ def deployment_name(application: str, engine_config: EngineConfig) -> str:
 
 def _hub_environment(engine_config: EngineConfig) -> dict[str, str]:
     sources = [engine_config.files, engine_config.tokenizer_files]
+    sources += filter(None, [engine_config.draft_files])
     sources += [deserialize_files(adapter.files) for adapter in engine_config.loras]
     allowed = engine_config.settings.allowed_weights_path
     may_use_hub = any(path.startswith("hf://") for path in allowed)

@@ -85,7 +85,7 @@ class Ingress:
         link, settings = self._link, engine_config.settings
         outgoing = [] if by_launcher else await _find_outgoing(link.context)
         # While the ingresses before it still run, Serve counts on from their ranks.
-        rank = getattr(serve.get_replica_context().rank, "rank", 0) % settings.ingress_replicas
+        rank = getattr(serve.get_replica_context().rank, "rank", 0) % engine_config.ingress_replicas
         # The ingress of a later deployment needs the copy too, if this one's files are replaced.
         saves_files = settings.enable_admin_api or not by_launcher
         build = partial(_build_app, engine_config, link, outgoing, rank, saves_files)

@@ -21,7 +21,7 @@ def bind_ingress(
     deployment = serve.deployment(
         serve.ingress()(Ingress),
         name="ingress",
-        num_replicas=engine_config.settings.ingress_replicas,
+        num_replicas=engine_config.ingress_replicas,
         ray_actor_options=ingress_placement() | {"runtime_env": runtime_env},
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         max_queued_requests=_MAX_QUEUED_AT_PROXY,

@@ -41,7 +41,7 @@ def run_server(settings: Settings, detach: bool) -> None:
             display = stack.enter_context(StartupDisplay())
             display.show_stage(f"{'Starting' if private else 'Joining'} Ray and reading the model")
             # Serve's controller, its proxy and the ingress replicas are processes too.
-            extra = 2 + settings.ingress_replicas
+            extra = 2 + (settings.ingress_replicas or 1)
             engine_config = stack.enter_context(
                 configure_and_connect(settings, display.print_summary, extra)
             )

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from podserve.cluster.batch.outputs.fingerprint import Fingerprint
+from podserve.worker.runner.encoder_graphs import ENCODER_GRAPHS
 from podserve.worker.runner.graphs import Graphs
 from tests.support.deployments import deployment
 from tests.support.engine import engine_config_for
@@ -28,7 +29,7 @@ def test_a_worker_has_nothing_of_the_encoder(model, flag):
         names = [*graphs.weights(), *graphs.state(), *dict(graphs.table())]
         return {name.partition(".")[0] for name in names}
 
-    assert parts() - parts(**FLAGS[flag]) == {"vision", "image_cache", "encode"}
+    assert parts() - parts(**FLAGS[flag]) == {"vision", "image_cache", *ENCODER_GRAPHS}
 
 
 @pytest.mark.parametrize(

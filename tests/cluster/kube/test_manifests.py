@@ -90,7 +90,8 @@ def test_autoscaling_passes_the_schema_and_moves_tpu_slices_alone():
     assert resource["spec"]["rayClusterConfig"]["enableInTreeAutoscaling"]
     groups, keys = groups_of(resource), ("minReplicas", "replicas", "maxReplicas")
     assert [groups["tpu"][key] for key in keys] == [2, 2, 4]
-    assert [groups["ingress"][key] for key in keys] == [2, 2, 2]
+    # Enough for the 128 sequences of each of 13 replicas.
+    assert [groups["ingress"][key] for key in keys] == [4, 4, 4]
     assert parse_settings(serve_config(resource)["applications"][0]["args"]).replica_range == (
         5,
         13,

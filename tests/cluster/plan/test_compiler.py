@@ -120,7 +120,7 @@ def test_a_cache_is_written_in_place_and_never_copied(cpu_programs, model):
         assert program.aliased_bytes == shard_bytes(graph.updates, config), graph.label
         caches = {prod(shard_shape(s, config.tensor_parallel_size)) for s in graph.updates.values()}
         makers = {name for name, sizes in instructions(program.text) if caches & set(sizes)}
-        assert bool(makers) == (graph.kind in ("model", "encode"))
+        assert bool(makers) == (graph.kind == "model" or graph.name == "encode_projector")
         assert not makers & {"copy", "copy-start", "transpose", *COLLECTIVES}, graph.label
 
 

@@ -52,7 +52,7 @@ class Cluster:
         engine_config = SimpleNamespace(
             settings=settings,
             parallel_config=make_parallel_config(settings),
-            spec=SimpleNamespace(vision=None),
+            spec=SimpleNamespace(vision=None, draft=None),
             shapes=SHAPES,
             served_names=[MODEL],
             hello=hello,

@@ -1,8 +1,11 @@
 """Images: fetching pixels, the encoder's share of a step, and the cache of tiles."""
 
+import pytest
+
 from podserve.protos.scheduler_pb2 import Finish
+from podserve.scheduler.config import EncoderConfig
 from tests.support.simulation import Simulation
-from tests.support.standin_model import make_shapes
+from tests.support.standin_model import ENCODER_SUBLAYERS, make_shapes
 from tests.support.traffic import with_images
 
 
@@ -36,6 +39,22 @@ def test_streams_decode_in_every_step_of_a_large_image():
     encoding = [step for _, step in simulation.steps if step.encodes]
     assert len(encoding) == 9
     assert all(step.decode_slots for step in encoding)
+
+
+@pytest.mark.parametrize(("has_stream", "most"), [(True, 1), (False, ENCODER_SUBLAYERS)])
+def test_a_costly_encoder_runs_a_sublayer_a_step_only_beside_a_stream(has_stream, most):
+    encoder = EncoderConfig(ENCODER_SUBLAYERS, sublayer_cost=100)
+    simulation = Simulation(make_shapes(cached_tiles=8), encoder=encoder)
+    if has_stream:
+        stream = simulation.submit([1, 2, 3], max_tokens=100)
+        simulation.run_until(lambda: stream.tokens)
+    simulation.submit(**with_images(simulation, (b"large", 6), [2]))
+    simulation.finish()
+    sublayers = [
+        sum(ENCODER_SUBLAYERS - x.sublayers_before - x.sublayers_after for x in step.encodes)
+        for _, step in simulation.steps
+    ]
+    assert (max(sublayers), sum(sublayers)) == (most, 3 * ENCODER_SUBLAYERS)
 
 
 def test_prompts_with_more_tiles_than_the_cache_do_not_deadlock():

@@ -49,7 +49,7 @@ def test_other_number_types_give_the_logprobs_of_transformers(settings, referenc
 
 
 def test_a_step_counts_as_one_run_of_the_model(engine):
-    assert len(engine.programs.graphs.layers.order(16)) > 1
+    assert len(engine.programs.graphs.target.layers.order(16)) > 1
     before = engine.programs.runs["model"]
     engine.generate(*jobs_of(3, 9, 2, 4, 5))
     assert engine.programs.runs["model"] - before == 4

@@ -41,7 +41,7 @@ def test_a_runner_keeps_no_buffer_and_no_state_that_it_has_not_declared(model):
         "runner.input_batch.columns",
         "runner.input_batch.block_tables",
         "runner.input_batch.tokens",
-        "runner.layer_buffers._rotary_tables",
+        "runner.decoder._layer_inputs._rotary_tables",
     }
 
 

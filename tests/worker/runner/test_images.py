@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -93,13 +94,18 @@ class ImageEngine(Engine):
         while done < len(cache_tiles):
             run = cache_tiles[done : done + rng.randint(1, 4)]
             self.poison_host_buffers()
-            buffers, step = self.runner.tile_buffers, Step()
+            buffers = self.runner.encoder
             buffers.patches[:] = 77
             # A padded tile that kept these rows would overwrite the image's first.
             buffers.rows[:] = cache_tiles[0] * self.vision.tokens_per_tile
             bucket = bucket_for(len(run), self.shapes.tile_buckets)
-            step.encodes.add(ticket=1, first_tile=done, cache_tiles=run, tile_bucket=bucket)
-            self.run(step)
+            encode = {"ticket": 1, "first_tile": done, "cache_tiles": run, "tile_bucket": bucket}
+            total = self.vision.num_sublayers
+            # A run that is given up, and then one in up to three steps.
+            cuts = sorted({0, total, *rng.choices(range(total), k=2)})
+            for first, end in [(0, 1), *pairwise(cuts)]:
+                part = {"sublayers_before": first, "sublayers_after": total - end}
+                self.run(Step(encodes=[encode | part]))
             done += len(run)
         size = self.vision.tokens_per_tile
         job.image_rows = [tile * size + offset for tile in cache_tiles for offset in range(size)]

@@ -48,10 +48,20 @@ def test_a_plain_request_runs_none_of_the_optional_graphs(warm):
     warm.generate(*(Job(random_ids(9), 2, features) for features in EVERY_FEATURE))
     before = warm.programs.runs.copy()
     (job,) = warm.generate(Job(random_ids(9), 3))
-    assert warm.programs.runs - before == dict.fromkeys(
-        ["embed", "model", "rows", "logits", "sample"], 3
-    )
+    # The steps that only decode have no rows to gather.
+    each_step = dict.fromkeys(["embed", "model", "logits", "sample"], 3)
+    assert warm.programs.runs - before == each_step | {"rows": 1}
     assert job.logprobs == []
+
+
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1}]
+)
+def test_a_step_uploads_once(warm, monkeypatch, sampling):
+    upload, uploads = Device.upload, []
+    monkeypatch.setattr(Device, "upload", lambda self, x: uploads.append(x) or upload(self, x))
+    warm.generate(Job(random_ids(9), 5, sampling), Job(random_ids(4), 5))
+    assert len(uploads) == 5
 
 
 def test_each_request_gets_its_own_number_of_top_logprobs(warm):
@@ -64,7 +74,7 @@ def test_each_request_gets_its_own_number_of_top_logprobs(warm):
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_a_shape_outside_the_table_is_an_error_that_names_it(warm, enforce_eager):
     engine = Engine(tiny_model()) if enforce_eager else warm
-    with pytest.raises(RecompilationError, match=r"embed\[24\].*\[3, 24\]"):
+    with pytest.raises(RecompilationError, match=r"embed\[24\], with inputs of the shapes"):
         engine.generate(Job(random_ids(5)), before_step=in_bucket(24))
 
 

@@ -5,13 +5,13 @@ import torch
 from ...backend.tensors import Tensors
 from ..layers.norm import rms_norm
 from ..spec import RmsNormSpec, VisionSpec
-from .transformer import siglip
+from .transformer import layer_norm
 
 
-def encode(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
-    """[tiles, patches, height * width * 3] to [tiles, tokens_per_tile, output]."""
+def projector(spec: VisionSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
+    """The last layer's [tiles, patches, hidden] to [tiles, tokens_per_tile, output]."""
     norm = RmsNormSpec(spec.norm_eps, zero_centered=True)
-    pooled = _pool(spec, siglip(spec, weights, patches))
+    pooled = _pool(spec, layer_norm(spec, weights, "post_layernorm", hidden))
     x = rms_norm(norm, pooled, weights["vision.mm_soft_emb_norm.weight"])
     return x @ weights["vision.mm_input_projection_weight"]
 

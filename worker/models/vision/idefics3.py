@@ -8,12 +8,13 @@ import torch
 
 from ...backend.tensors import Tensors
 from ..spec import VisionSpec
-from .transformer import project, siglip
+from .transformer import layer_norm, project
 
 
-def encode(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
-    """[tiles, patches, height * width * 3] to [tiles, tokens_per_tile, output]."""
-    return project(weights, "proj", _shuffle(spec, siglip(spec, weights, patches)))
+def projector(spec: VisionSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
+    """The last layer's [tiles, patches, hidden] to [tiles, tokens_per_tile, output]."""
+    features = layer_norm(spec, weights, "post_layernorm", hidden)
+    return project(weights, "proj", _shuffle(spec, features))
 
 
 def _shuffle(spec: VisionSpec, hidden: torch.Tensor) -> torch.Tensor:

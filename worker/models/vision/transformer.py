@@ -21,22 +21,25 @@ def add_positions(weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
     return hidden + weights["vision.embeddings.position_embedding.weight"]
 
 
-def siglip(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
+def embed_siglip(spec: VisionSpec, weights: Tensors, patches: torch.Tensor) -> torch.Tensor:
     """[tiles, patches, height * width * 3] to [tiles, patches, hidden]."""
-    hidden = add_positions(weights, embed_patches(weights, patches))
-    return layer_norm(spec, weights, "post_layernorm", layers(spec, weights, hidden))
+    return add_positions(weights, embed_patches(weights, patches))
 
 
-def layers(spec: VisionSpec, weights: Tensors, hidden: torch.Tensor) -> torch.Tensor:
+def attention_sublayer(
+    spec: VisionSpec, weights: Tensors, name: str, hidden: torch.Tensor
+) -> torch.Tensor:
     """hidden: [tiles, tokens, hidden]. No tile sees another, so a padded one is inert."""
-    for index in range(spec.num_layers):
-        name = f"encoder.layers.{index}"
-        x = layer_norm(spec, weights, f"{name}.layer_norm1", hidden)
-        hidden = hidden + _attention(spec, weights, f"{name}.self_attn", x)
-        x = layer_norm(spec, weights, f"{name}.layer_norm2", hidden)
-        x = ACTIVATIONS[spec.activation](project(weights, f"{name}.mlp.fc1", x))
-        hidden = hidden + project(weights, f"{name}.mlp.fc2", x)
-    return hidden
+    x = layer_norm(spec, weights, f"{name}.layer_norm1", hidden)
+    return hidden + _attention(spec, weights, f"{name}.self_attn", x)
+
+
+def mlp_sublayer(
+    spec: VisionSpec, weights: Tensors, name: str, hidden: torch.Tensor
+) -> torch.Tensor:
+    x = layer_norm(spec, weights, f"{name}.layer_norm2", hidden)
+    x = ACTIVATIONS[spec.activation](project(weights, f"{name}.mlp.fc1", x))
+    return hidden + project(weights, f"{name}.mlp.fc2", x)
 
 
 def project(weights: Tensors, name: str, x: torch.Tensor) -> torch.Tensor:

@@ -38,7 +38,7 @@ CUTS = {
 }
 # What each graph overwrites, beside the KV caches.
 OVERWRITES = {
-    "encode": ["image_cache"],
+    "encode_projector": ["image_cache"],
     "sample": ["last_samples"],
     "sample_greedy": ["last_samples"],
     "penalties": ["history"],
@@ -120,8 +120,8 @@ def check_kernel_calls(config, graph, text):
 def check_types(config, graph, text):
     assert not re.search(r"[<x]f64>", text)
     products = re.findall(r"stablehlo\.(?:dot|dot_general|convolution)\b.*", text)
-    assert products or graph.name not in ("model", "logits", "encode")
-    if config.quantization == "w8a8":
+    assert products or graph.kind not in ("model", "logits", "encode")
+    if config.quantization == "w8a8" and graph.name != "logits":
         assert all(re.search(r"xi8>, tensor<\w+xi8>\) -> tensor<\w+xi32>", x) for x in products)
     elif config.dtype == "float32":
         assert [each for each in products if each.count("HIGHEST") != 2] == []
@@ -158,7 +158,7 @@ def test_each_kind_of_graph_of_each_model_on_each_generation(export_process, mod
         table = [(name, size) for name, size in table if name != "model"]
     else:
         table = [entry for entry in dict(sorted(table)).items() if entry[0] not in WITH_KERNEL]
-    assert (("encode", 1) in table) == (model == "llava-7b")
+    assert (("encode_mlp", 1) in table) == (model == "llava-7b")
     check_graphs(export_process, config, [*table, ("model", tokens)])
 
 
@@ -278,7 +278,7 @@ def test_every_size_of_every_graph(export_process, model, tpu):
 
 
 @pytest.mark.slow
-def test_w8a8_multiplies_every_matrix_in_int8(export_process):
+def test_w8a8_multiplies_every_matrix_of_the_layers_in_int8(export_process):
     config = worker_config("smollm-135m", "v6e-4", quantization="w8a8")
     rows = config.shapes.row_buckets[0]
     check_graphs(export_process, config, [("embed", 16), ("model", 16), ("logits", rows)])
