@@ -27,7 +27,7 @@ from . import handshake_pb2 as podserve_dot_protos_dot_handshake__pb2
 from . import sampling_pb2 as podserve_dot_protos_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpodserve/protos/scheduler.proto\x12\x08podserve\x1a\"podserve/protos/engine_state.proto\x1a\x1fpodserve/protos/handshake.proto\x1a\x1epodserve/protos/sampling.proto\"8\n\x0b\x44\x65scription\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\x12\x14\n\x0cmetrics_text\x18\x02 \x01(\t\"\xd8\x01\n\x0b\x46romIngress\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.Hello\x12)\n\x0bsubmissions\x18\x02 \x03(\x0b\x32\x14.podserve.Submission\x12!\n\x07\x63\x61ncels\x18\x03 \x03(\x0b\x32\x10.podserve.Cancel\x12\x1b\n\x0estate_revision\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12+\n\x0chttp_replies\x18\x05 \x03(\x0b\x32\x15.podserve.HttpRepliesB\x11\n\x0f_state_revision\";\n\x0bHttpReplies\x12\r\n\x05route\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\"s\n\nSubmission\x12#\n\x08requests\x18\x01 \x03(\x0b\x32\x11.podserve.Request\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x10\n\x08has_more\x18\x03 \x01(\x08\x12\"\n\x06shared\x18\x04 \x01(\x0b\x32\x12.podserve.Sampling\"\xdc\x02\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.podserve.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x10\n\x08priority\x18\x06 \x01(\x12\x12\x1f\n\x06images\x18\x07 \x03(\x0b\x32\x0f.podserve.Image\x12\x1d\n\x15prompt_logprobs_start\x18\x08 \x01(\r\x12\x0f\n\x07resumed\x18\t \x01(\x08\x12\x12\n\ncache_salt\x18\n \x01(\x0c\x12\x13\n\x0b\x61ge_seconds\x18\x0b \x01(\x01\x12\x16\n\x0erepeats_prompt\x18\x0c \x01(\x08\x12\"\n\x07pooling\x18\r \x01(\x0e\x32\x11.podserve.Pooling\x12#\n\x04lora\x18\x0e \x01(\x0b\x32\x15.podserve.LoraAdapter\",\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x13\n\x0btile_starts\x18\x02 \x03(\r\"%\n\x06\x43\x61ncel\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\"\xbf\x03\n\tToIngress\x12\x14\n\x07serving\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.podserve.PromptLogprobs\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\x14\n\x0clogprob_rows\x18\x06 \x03(\r\x12)\n\x08logprobs\x18\x07 \x03(\x0b\x32\x17.podserve.TokenLogprobs\x12\"\n\x08\x66inishes\x18\x08 \x03(\x0b\x32\x10.podserve.Finish\x12\x30\n\x0fpixel_transfers\x18\t \x03(\x0b\x32\x17.podserve.PixelTransfer\x12<\n\rcached_tokens\x18\n \x03(\x0b\x32%.podserve.ToIngress.CachedTokensEntry\x12$\n\x05state\x18\x0b \x01(\x0b\x32\x15.podserve.EngineState\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\n\n\x08_serving\"_\n\x0ePromptLogprobs\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\r\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.podserve.TokenLogprobs\"\xf3\x02\n\x06\x46inish\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x06reason\x18\x02 \x01(\x0e\x32\x17.podserve.Finish.Reason\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x14\n\x07replica\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\x11\n\tfailovers\x18\x07 \x01(\r\x12\x16\n\x0equeued_seconds\x18\x08 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\t \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\n \x01(\x01\x12\x0e\n\x06pooled\x18\x0b \x01(\x0c\"i\n\x06Reason\x12\x08\n\x04STOP\x10\x00\x12\n\n\x06LENGTH\x10\x01\x12\r\n\tCANCELLED\x10\x02\x12\x0e\n\nOVERLOADED\x10\x03\x12\x0f\n\x0bUNAVAILABLE\x10\x04\x12\x0c\n\x08REJECTED\x10\x05\x12\x0b\n\x07\x41\x42ORTED\x10\x06\x42\n\n\x08_replica\"N\n\rPixelTransfer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\x12\x11\n\taddresses\x18\x04 \x03(\t*3\n\x07Pooling\x12\x0e\n\nNO_POOLING\x10\x00\x12\x0e\n\nLAST_TOKEN\x10\x01\x12\x08\n\x04MEAN\x10\x02\x32{\n\tScheduler\x12:\n\x08Generate\x12\x15.podserve.FromIngress\x1a\x13.podserve.ToIngress(\x01\x30\x01\x12\x32\n\x08\x44\x65scribe\x12\x0f.podserve.Hello\x1a\x15.podserve.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpodserve/protos/scheduler.proto\x12\x08podserve\x1a\"podserve/protos/engine_state.proto\x1a\x1fpodserve/protos/handshake.proto\x1a\x1epodserve/protos/sampling.proto\"8\n\x0b\x44\x65scription\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\x12\x14\n\x0cmetrics_text\x18\x02 \x01(\t\"\xea\x01\n\x0b\x46romIngress\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.podserve.Hello\x12)\n\x0bsubmissions\x18\x02 \x03(\x0b\x32\x14.podserve.Submission\x12!\n\x07\x63\x61ncels\x18\x03 \x03(\x0b\x32\x10.podserve.Cancel\x12\x1b\n\x0estate_revision\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12+\n\x0chttp_replies\x18\x05 \x03(\x0b\x32\x15.podserve.HttpReplies\x12\x10\n\x08num_read\x18\x06 \x01(\x04\x42\x11\n\x0f_state_revision\";\n\x0bHttpReplies\x12\r\n\x05route\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\"s\n\nSubmission\x12#\n\x08requests\x18\x01 \x03(\x0b\x32\x11.podserve.Request\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x10\n\x08has_more\x18\x03 \x01(\x08\x12\"\n\x06shared\x18\x04 \x01(\x0b\x32\x12.podserve.Sampling\"\xdc\x02\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.podserve.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x10\n\x08priority\x18\x06 \x01(\x12\x12\x1f\n\x06images\x18\x07 \x03(\x0b\x32\x0f.podserve.Image\x12\x1d\n\x15prompt_logprobs_start\x18\x08 \x01(\r\x12\x0f\n\x07resumed\x18\t \x01(\x08\x12\x12\n\ncache_salt\x18\n \x01(\x0c\x12\x13\n\x0b\x61ge_seconds\x18\x0b \x01(\x01\x12\x16\n\x0erepeats_prompt\x18\x0c \x01(\x08\x12\"\n\x07pooling\x18\r \x01(\x0e\x32\x11.podserve.Pooling\x12#\n\x04lora\x18\x0e \x01(\x0b\x32\x15.podserve.LoraAdapter\",\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x13\n\x0btile_starts\x18\x02 \x03(\r\"%\n\x06\x43\x61ncel\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\"\xce\x03\n\tToIngress\x12\x14\n\x07serving\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.podserve.PromptLogprobs\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\x14\n\x0clogprob_rows\x18\x06 \x03(\r\x12)\n\x08logprobs\x18\x07 \x03(\x0b\x32\x17.podserve.TokenLogprobs\x12\"\n\x08\x66inishes\x18\x08 \x03(\x0b\x32\x10.podserve.Finish\x12\x30\n\x0fpixel_transfers\x18\t \x03(\x0b\x32\x17.podserve.PixelTransfer\x12<\n\rcached_tokens\x18\n \x03(\x0b\x32%.podserve.ToIngress.CachedTokensEntry\x12$\n\x05state\x18\x0b \x01(\x0b\x32\x15.podserve.EngineState\x12\r\n\x05\x62\x61tch\x18\x0c \x03(\x0c\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\n\n\x08_serving\"_\n\x0ePromptLogprobs\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\r\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.podserve.TokenLogprobs\"\xf3\x02\n\x06\x46inish\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x06reason\x18\x02 \x01(\x0e\x32\x17.podserve.Finish.Reason\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x14\n\x07replica\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\x11\n\tfailovers\x18\x07 \x01(\r\x12\x16\n\x0equeued_seconds\x18\x08 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\t \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\n \x01(\x01\x12\x0e\n\x06pooled\x18\x0b \x01(\x0c\"i\n\x06Reason\x12\x08\n\x04STOP\x10\x00\x12\n\n\x06LENGTH\x10\x01\x12\r\n\tCANCELLED\x10\x02\x12\x0e\n\nOVERLOADED\x10\x03\x12\x0f\n\x0bUNAVAILABLE\x10\x04\x12\x0c\n\x08REJECTED\x10\x05\x12\x0b\n\x07\x41\x42ORTED\x10\x06\x42\n\n\x08_replica\"N\n\rPixelTransfer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\x12\x11\n\taddresses\x18\x04 \x03(\t*3\n\x07Pooling\x12\x0e\n\nNO_POOLING\x10\x00\x12\x0e\n\nLAST_TOKEN\x10\x01\x12\x08\n\x04MEAN\x10\x02\x32{\n\tScheduler\x12:\n\x08Generate\x12\x15.podserve.FromIngress\x1a\x13.podserve.ToIngress(\x01\x30\x01\x12\x32\n\x08\x44\x65scribe\x12\x0f.podserve.Hello\x1a\x15.podserve.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,34 +36,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TOINGRESS_CACHEDTOKENSENTRY']._loaded_options = None
   _globals['_TOINGRESS_CACHEDTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_POOLING']._serialized_start=2038
-  _globals['_POOLING']._serialized_end=2089
+  _globals['_POOLING']._serialized_start=2071
+  _globals['_POOLING']._serialized_end=2122
   _globals['_DESCRIPTION']._serialized_start=146
   _globals['_DESCRIPTION']._serialized_end=202
   _globals['_FROMINGRESS']._serialized_start=205
-  _globals['_FROMINGRESS']._serialized_end=421
-  _globals['_HTTPREPLIES']._serialized_start=423
-  _globals['_HTTPREPLIES']._serialized_end=482
-  _globals['_SUBMISSION']._serialized_start=484
-  _globals['_SUBMISSION']._serialized_end=599
-  _globals['_REQUEST']._serialized_start=602
-  _globals['_REQUEST']._serialized_end=950
-  _globals['_IMAGE']._serialized_start=952
-  _globals['_IMAGE']._serialized_end=996
-  _globals['_CANCEL']._serialized_start=998
-  _globals['_CANCEL']._serialized_end=1035
-  _globals['_TOINGRESS']._serialized_start=1038
-  _globals['_TOINGRESS']._serialized_end=1485
-  _globals['_TOINGRESS_CACHEDTOKENSENTRY']._serialized_start=1422
-  _globals['_TOINGRESS_CACHEDTOKENSENTRY']._serialized_end=1473
-  _globals['_PROMPTLOGPROBS']._serialized_start=1487
-  _globals['_PROMPTLOGPROBS']._serialized_end=1582
-  _globals['_FINISH']._serialized_start=1585
-  _globals['_FINISH']._serialized_end=1956
-  _globals['_FINISH_REASON']._serialized_start=1839
-  _globals['_FINISH_REASON']._serialized_end=1944
-  _globals['_PIXELTRANSFER']._serialized_start=1958
-  _globals['_PIXELTRANSFER']._serialized_end=2036
-  _globals['_SCHEDULER']._serialized_start=2091
-  _globals['_SCHEDULER']._serialized_end=2214
+  _globals['_FROMINGRESS']._serialized_end=439
+  _globals['_HTTPREPLIES']._serialized_start=441
+  _globals['_HTTPREPLIES']._serialized_end=500
+  _globals['_SUBMISSION']._serialized_start=502
+  _globals['_SUBMISSION']._serialized_end=617
+  _globals['_REQUEST']._serialized_start=620
+  _globals['_REQUEST']._serialized_end=968
+  _globals['_IMAGE']._serialized_start=970
+  _globals['_IMAGE']._serialized_end=1014
+  _globals['_CANCEL']._serialized_start=1016
+  _globals['_CANCEL']._serialized_end=1053
+  _globals['_TOINGRESS']._serialized_start=1056
+  _globals['_TOINGRESS']._serialized_end=1518
+  _globals['_TOINGRESS_CACHEDTOKENSENTRY']._serialized_start=1455
+  _globals['_TOINGRESS_CACHEDTOKENSENTRY']._serialized_end=1506
+  _globals['_PROMPTLOGPROBS']._serialized_start=1520
+  _globals['_PROMPTLOGPROBS']._serialized_end=1615
+  _globals['_FINISH']._serialized_start=1618
+  _globals['_FINISH']._serialized_end=1989
+  _globals['_FINISH_REASON']._serialized_start=1872
+  _globals['_FINISH_REASON']._serialized_end=1977
+  _globals['_PIXELTRANSFER']._serialized_start=1991
+  _globals['_PIXELTRANSFER']._serialized_end=2069
+  _globals['_SCHEDULER']._serialized_start=2124
+  _globals['_SCHEDULER']._serialized_end=2247
 # @@protoc_insertion_point(module_scope)

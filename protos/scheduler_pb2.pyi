@@ -28,18 +28,20 @@ class Description(_message.Message):
     def __init__(self, status_json: _Optional[str] = ..., metrics_text: _Optional[str] = ...) -> None: ...
 
 class FromIngress(_message.Message):
-    __slots__ = ("hello", "submissions", "cancels", "state_revision", "http_replies")
+    __slots__ = ("hello", "submissions", "cancels", "state_revision", "http_replies", "num_read")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     STATE_REVISION_FIELD_NUMBER: _ClassVar[int]
     HTTP_REPLIES_FIELD_NUMBER: _ClassVar[int]
+    NUM_READ_FIELD_NUMBER: _ClassVar[int]
     hello: _handshake_pb2.Hello
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancels: _containers.RepeatedCompositeFieldContainer[Cancel]
     state_revision: int
     http_replies: _containers.RepeatedCompositeFieldContainer[HttpReplies]
-    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ..., state_revision: _Optional[int] = ..., http_replies: _Optional[_Iterable[_Union[HttpReplies, _Mapping]]] = ...) -> None: ...
+    num_read: int
+    def __init__(self, hello: _Optional[_Union[_handshake_pb2.Hello, _Mapping]] = ..., submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ..., state_revision: _Optional[int] = ..., http_replies: _Optional[_Iterable[_Union[HttpReplies, _Mapping]]] = ..., num_read: _Optional[int] = ...) -> None: ...
 
 class HttpReplies(_message.Message):
     __slots__ = ("route", "status", "count")
@@ -112,7 +114,7 @@ class Cancel(_message.Message):
     def __init__(self, id: _Optional[int] = ..., stopped: _Optional[bool] = ...) -> None: ...
 
 class ToIngress(_message.Message):
-    __slots__ = ("serving", "accepted", "prompt_logprobs", "ids", "tokens", "logprob_rows", "logprobs", "finishes", "pixel_transfers", "cached_tokens", "state")
+    __slots__ = ("serving", "accepted", "prompt_logprobs", "ids", "tokens", "logprob_rows", "logprobs", "finishes", "pixel_transfers", "cached_tokens", "state", "batch")
     class CachedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +133,7 @@ class ToIngress(_message.Message):
     PIXEL_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     serving: bool
     accepted: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[PromptLogprobs]
@@ -142,7 +145,8 @@ class ToIngress(_message.Message):
     pixel_transfers: _containers.RepeatedCompositeFieldContainer[PixelTransfer]
     cached_tokens: _containers.ScalarMap[int, int]
     state: _engine_state_pb2.EngineState
-    def __init__(self, serving: _Optional[bool] = ..., accepted: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., pixel_transfers: _Optional[_Iterable[_Union[PixelTransfer, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., state: _Optional[_Union[_engine_state_pb2.EngineState, _Mapping]] = ...) -> None: ...
+    batch: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, serving: _Optional[bool] = ..., accepted: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.TokenLogprobs, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., pixel_transfers: _Optional[_Iterable[_Union[PixelTransfer, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., state: _Optional[_Union[_engine_state_pb2.EngineState, _Mapping]] = ..., batch: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("id", "first_position", "logprobs")

@@ -301,6 +301,8 @@ class SchedulerService:
         self, ingress_id: int, message: object, context: grpc.aio.ServicerContext
     ) -> None:
         while isinstance(message, FromIngress):
+            if message.num_read:
+                self._ingress_streams[ingress_id].on_read(message.num_read)
             self._scheduler.on_ingress_message(ingress_id, message, monotonic())
             self._schedule_soon()
             try:

@@ -28,13 +28,17 @@ class Outbox:
         self._cancelled: list[SequenceState] = []
         self._http_replies: Counter[tuple[str, int]] = Counter()
         self._state_revision: int | None = None
+        self._num_read = 0
 
     def __bool__(self) -> bool:
-        has_work = self._queue or self._cancelled or self._http_replies
+        has_work = self._queue or self._cancelled or self._http_replies or self._num_read
         return bool(has_work) or self._state_revision is not None
 
     def confirm(self, state_revision: int) -> None:
         self._state_revision = state_revision
+
+    def acknowledge(self, num_read: int) -> None:
+        self._num_read = num_read
 
     def submit(self, state: RequestState) -> None:
         self._queue.append(state)
@@ -50,8 +54,8 @@ class Outbox:
 
     def take(self) -> FromIngress:
         """The next message."""
-        message, room = FromIngress(state_revision=self._state_revision), _MESSAGE_TOKENS
-        self._state_revision = None
+        message = FromIngress(state_revision=self._state_revision, num_read=self._num_read)
+        room, self._state_revision, self._num_read = _MESSAGE_TOKENS, None, 0
         while self._queue and room > 0:
             room = self._add_part(message, self._queue.popleft(), room)
         for sequence in self._cancelled:

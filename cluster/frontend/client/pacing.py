@@ -5,8 +5,8 @@ from time import monotonic
 
 from .request_state import RequestState
 
-# About what one write costs on its way through Serve, whatever it holds.
-_SECONDS_PER_WRITE = 0.00025
+# About what one write costs the ingress and Serve's proxy together, whatever it holds.
+_SECONDS_PER_WRITE = 0.0008
 # A timer that is this late shows that the loop is still busy with the last round of writes.
 _LATE_SECONDS = 0.003
 _LONGEST_WAIT_SECONDS = 0.25

@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 
 from ....protos.engine_state_pb2 import EngineState
+from ....protos.flow_control import ACKNOWLEDGE_EVERY
 from ....protos.handshake import GRPC_OPTIONS
 from ....protos.handshake_pb2 import Hello
 from ....protos.sampling_pb2 import TokenLogprobs
@@ -176,8 +177,14 @@ class SchedulerClient:
                     if not message.HasField("state"):
                         self._drop_partial_prompt_logprobs()
                     self._resubmit_all(stub)
+                counts = itertools.count(1)
                 while isinstance(message, ToIngress):
-                    self._receive(message)
+                    self._acknowledge(next(counts))
+                    for each in (
+                        map(ToIngress.FromString, message.batch) if message.batch else [message]
+                    ):
+                        self._receive(each)
+                    self._pacer.release()
                     message = await call.read()
             finally:
                 writer.cancel()
@@ -195,6 +202,11 @@ class SchedulerClient:
                 self._has_messages.clear()
                 while self._outbox:
                     await call.write(self._outbox.take())
+
+    def _acknowledge(self, num_read: int) -> None:
+        if self._outbox is not None and num_read % ACKNOWLEDGE_EVERY == 0:
+            self._outbox.acknowledge(num_read)
+            self._has_messages.set()
 
     def _resubmit_all(self, stub: SchedulerStub) -> None:
         self._stub, self._outbox, self._disconnected_at = stub, Outbox(), None
@@ -269,7 +281,6 @@ class SchedulerClient:
                         state.updated.set()
                     else:
                         due[state] = None
-        self._pacer.release()
         for row, logprobs in zip(message.logprob_rows, message.logprobs, strict=True):
             if found := find(ids[row]):
                 found[0].logprobs.append(_detached(logprobs))
