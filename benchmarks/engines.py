@@ -1,28 +1,20 @@
-"""podserve and its peers behind one call: run these requests, so many at once."""
+"""podserve and transformers behind one call: run these requests, so many at once."""
 
 import asyncio
-import contextlib
 import os
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from logging import getLogger
-from pathlib import Path
 from typing import Any
 
-import requests as http
-
-from benchmarks.workloads import Traffic, tokenizer
+from benchmarks.workloads import tokenizer
 from podserve.cluster.bench.client import Target
 from podserve.cluster.bench.load import Load, run_load
 from podserve.cluster.bench.stream import RequestResult
 from podserve.cluster.bench.summary import summarize
 from podserve.cluster.bench.workload import SampleRequest
-from podserve.cluster.runtime.network import free_port
 from tests.support.models import SMOLLM, reference
-from tests.support.server import wait_for
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -54,46 +46,6 @@ def replies(
 
 def as_run(got: Sequence[RequestResult]) -> Run:
     return Run(summarize(got, Load()).seconds, [reply.text for reply in got])
-
-
-def over_http(url: str) -> Engine:
-    target = Target(f"{url}/v1", SMOLLM, timeout=1800)
-    return lambda requests, at_once, _: as_run(replies(target, requests, at_once))
-
-
-@contextlib.contextmanager
-def llama_cpp(binary: Path, gguf: Path, traffic: Traffic, flags: list[str]) -> Iterator[str]:
-    """The URL of llama.cpp's server, with a slot for each stream of `traffic`.
-
-    It keeps its defaults of flash attention and a float16 KV cache, which is half the bytes.
-    """
-    port = free_port()
-    slot = -(-(traffic.input_len[1] + traffic.output_len[1] + 1) // 256) * 256
-    options = (
-        f"--host 127.0.0.1 --port {port} --offline --no-webui --log-verbosity 1 --threads {CORES} "
-        f"--parallel {traffic.at_once} --ctx-size {slot * traffic.at_once} "
-        # No prompt comes twice, so saving old ones would only cost it time.
-        "--cache-ram 0"
-    )
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryFile("w+") as log:
-        command = [binary, "--model", gguf, *options.split(), *flags]
-        server = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            wait_for(lambda: server.poll() is not None or _is_healthy(url), "llama.cpp")
-            log.seek(0)
-            assert server.poll() is None, f"llama.cpp did not start:\n{log.read()}"
-            yield url
-        finally:
-            server.kill()
-            server.wait()
-
-
-def _is_healthy(url: str) -> bool:
-    with contextlib.suppress(http.ConnectionError), http.Session() as session:
-        session.trust_env = False
-        return session.get(f"{url}/health", timeout=60).ok
-    return False
 
 
 def batched_generate(

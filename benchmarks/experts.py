@@ -14,7 +14,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks import engines
-from benchmarks.against_peers import Ours, Theirs
+from benchmarks.against_transformers import Ours, Theirs
 from benchmarks.reporting import report, spread
 from benchmarks.workloads import CHAT, ONE_STREAM, SMOKE, Traffic
 from podserve.cluster.bench.client import Target

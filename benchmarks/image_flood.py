@@ -19,6 +19,7 @@ import aiohttp
 import numpy as np
 from PIL import Image
 
+from benchmarks.reporting import report
 from tests.support.launcher import Command, podserve, with_defaults
 from tests.support.pictures import chat, draw, saved
 from tests.support.server import Server
@@ -142,6 +143,9 @@ def report_gaps(quiet: np.ndarray, flooded: np.ndarray) -> None:
         before, during = np.percentile(quiet, percentile), np.percentile(flooded, percentile)
         print(f"{name:<24}{before:>10.1f}{during:>10.1f}{during / max(before, 0.1):>10.1f}")
     print(f"{'gaps counted':<24}{len(quiet):>10}{len(flooded):>10}\n")
+    before, during = np.percentile(quiet, 99), np.percentile(flooded, 99)
+    detail = f"{during:.0f} against {before:.0f} ms\n"
+    report("The P99 gap under the flood, against none", during / before, detail, at_most=10)
 
 
 def report_memory(quiet: Counter[str], flooded: Counter[str]) -> None:

@@ -1,14 +1,18 @@
-"""Streamed tokens a second through the real ingress, against a bare Serve app of constant chunks.
+"""Streamed tokens a second through the real ingress, against a bare Serve app and a release's.
 
-Both run on one Ray Serve, with the same options and the same client, in turns. Behind the ingress
-are the real scheduler and a stand-in worker, which share the machine's cores with it. The ingress
+They take turns under the same client. Behind an ingress are the real scheduler and a stand-in
+worker, which share the machine's cores with it. The bare app sends constant chunks. An ingress
 merges the tokens that pile up into one chunk, so chunks a second are reported too.
 """
 
 import argparse
 import asyncio
+import subprocess
+import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -19,10 +23,28 @@ from starlette.responses import StreamingResponse
 
 from benchmarks.reporting import report, spread
 from benchmarks.stand_in_engine import SECRET, engine_config_for, stand_in_engine
-from podserve.cluster.runtime.launcher.ray_session import RaySession
+from podserve.cluster.runtime.launcher.ray_session import RaySession  # noqa: F401
 from podserve.cluster.runtime.network import free_port
 from tests.support.server import ROOT
 
+# It runs in this checkout and in a release's, whose module has the same names.
+_SERVE = """
+import sys
+from benchmarks.ingress import RaySession, deploy, stand_in_engine
+slots, step_seconds = int(sys.argv[1]), float(sys.argv[2])
+with RaySession() as ray, stand_in_engine(slots, step_seconds) as address:
+    ray.connect()
+    print("Serving at", deploy(slots, address), flush=True)
+    sys.stdin.read()
+"""
+# The same application under uvicorn alone, which shows what Serve's proxy costs.
+_WITHOUT_SERVE = """
+import sys
+from benchmarks.ingress import serve_directly
+serve_directly(int(sys.argv[1]), float(sys.argv[2]))
+"""
+# The stand-in has pages for 384 tokens a slot, and a context of 1,024.
+_SLOTS_PER_STREAM = 3
 _CHUNK = (
     b'data: {"id":"chatcmpl-00000000000000000000000000000000","object":"chat.completion.chunk",'
     b'"created":1700000000,"model":"HuggingFaceTB/SmolLM2-135M-Instruct","choices":[{"index":0,'
@@ -86,6 +108,24 @@ def deploy(streams: int, address: str) -> str:
     return f"http://127.0.0.1:{port}"
 
 
+def serve_directly(slots: int, step_seconds: float) -> None:
+    import uvicorn
+
+    async def serve(address: str) -> None:
+        app, port = await Real(slots, address).__serve_build_asgi_app__(), free_port()
+        server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_level="warning"))
+        serving = asyncio.create_task(server.serve())
+        while not server.started:
+            await asyncio.sleep(0.1)
+        print(f"Serving at http://127.0.0.1:{port}", flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+        server.should_exit = True
+        await serving
+
+    with stand_in_engine(slots, step_seconds) as address:
+        asyncio.run(serve(address))
+
+
 async def stream(http: aiohttp.ClientSession, url: str, number: int, tokens: int) -> int:
     """Returns the number of chunks, having checked that they held all the tokens."""
     body = {
@@ -111,35 +151,61 @@ async def rates(url: str, streams: int, tokens: int) -> tuple[float, float]:
     return streams * tokens / seconds, sum(chunks) / seconds
 
 
+@contextmanager
+def serving(code: str, checkout: Path, options: argparse.Namespace) -> Iterator[str]:
+    """The URL at which the code serves, in that checkout."""
+    python = sys.executable if checkout == ROOT else checkout / ".venv/bin/python"
+    sizes = (options.streams * _SLOTS_PER_STREAM, options.step_ms / 1000)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    command = [python, "-c", code, *map(str, sizes)]
+    with subprocess.Popen(command, cwd=checkout, text=True, **pipes) as child:
+        url = next((x.split()[-1] for x in child.stdout if x.startswith("Serving at")), None)
+        assert url, f"the ingress of {checkout} did not start"
+        yield url
+        child.communicate()
+
+
+def compare(urls: dict[str, str], tokens: int, options: argparse.Namespace) -> None:
+    found: dict[str, list[tuple[float, float]]] = {name: [] for name in urls}
+    for _ in range(options.rounds):
+        for name, url in urls.items():
+            found[name].append(asyncio.run(rates(url, options.streams, tokens)))
+    ours, our_chunks = zip(*found.pop("ours"), strict=True)
+    for name, rounds in found.items():
+        theirs, their_chunks = zip(*rounds, strict=True)
+        report(
+            f"Streamed tokens a second in answers of {tokens}, the ingress against {name}",
+            median(ours) / median(theirs),
+            f"{options.streams} streams: {spread(ours)} tokens in {median(our_chunks):.0f} chunks "
+            f"a second, against {spread(theirs)} in {median(their_chunks):.0f}",
+            at_least={"a bare Serve app": 0.7, "the release's": 2}.get(name),
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=256, help="of each stream, at most 320")
-    parser.add_argument("--step-ms", type=float, default=5, help="the stand-in's time for a step")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--quick", action="store_true", help="see that the benchmark runs")
+    add = parser.add_argument
+    add("--streams", type=int, default=256)
+    add("--tokens", type=int, nargs="+", default=[256, 960], help="of each stream, at most 960")
+    add("--step-ms", type=float, default=1, help="the stand-in's time for a step")
+    add("--rounds", type=int, default=5)
+    add("--release", type=Path, help="a checkout of a release, installed in its own .venv")
+    add("--quick", action="store_true", help="see that the benchmark runs")
     options = parser.parse_args()
     if options.quick:
-        options.streams, options.tokens, options.rounds = 16, 32, 1
+        options.streams, options.tokens, options.rounds = 16, [32], 1
 
-    with RaySession() as ray, stand_in_engine(options.streams, options.step_ms / 1000) as address:
-        ray.connect()
-        url = deploy(options.streams, address)
-        found: dict[str, list[tuple[float, float]]] = {"real": [], "bare": []}
-        for name in found:
-            asyncio.run(rates(f"{url}/{name}", options.streams, 8))
-        for _ in range(options.rounds):
-            for name, rounds in found.items():
-                rounds.append(asyncio.run(rates(f"{url}/{name}", options.streams, options.tokens)))
-
-    (tokens, chunks), (bare, _) = (zip(*rounds, strict=True) for rounds in found.values())
-    report(
-        "Streamed tokens a second, the ingress against a bare Serve app",
-        median(tokens) / median(bare),
-        f"{options.streams} streams: {spread(tokens)} tokens in {spread(chunks)} chunks a second, "
-        f"against {spread(bare)} chunks of one token",
-        at_least=0.7,
-    )
+    with ExitStack() as stack:
+        url = stack.enter_context(serving(_SERVE, ROOT, options))
+        urls = {"ours": f"{url}/real", "a bare Serve app": f"{url}/bare"}
+        urls["itself without Serve"] = stack.enter_context(serving(_WITHOUT_SERVE, ROOT, options))
+        if release := options.release:
+            url = stack.enter_context(serving(_SERVE, release, options))
+            urls["the release's"] = f"{url}/real"
+        for url in urls.values():
+            asyncio.run(rates(url, options.streams, 8))
+        for tokens in options.tokens:
+            compare(urls, tokens, options)
 
 
 if __name__ == "__main__":

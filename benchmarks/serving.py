@@ -1,8 +1,8 @@
-"""`podserve serve` through HTTP, with SmolLM2-135M in float32: against its peers, and itself.
+"""`podserve serve` through HTTP, with SmolLM2-135M in float32: against transformers, and itself.
 
-Each line with a star is a ratio of medians. podserve and its peers take turns, since a shared
-machine's speed drifts. It is stopped for their turn, so that its idle processes take nothing from
-them, and they get the same token ids.
+Each line with a star is a ratio of medians. podserve and transformers take turns, since a shared
+machine's speed drifts. It is stopped for the other's turn, so that its idle processes take nothing,
+and both get the same token ids.
 """
 
 import argparse
@@ -11,11 +11,10 @@ import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 from benchmarks import against_itself, engines
-from benchmarks.against_peers import Ours, Theirs, compare_with_memory, memory_bandwidth
+from benchmarks.against_transformers import Ours, Theirs, compare_with_memory, memory_bandwidth
 from benchmarks.workloads import (
     CHAT,
     DECODING,
@@ -32,11 +31,7 @@ from tests.support.server import Server
 
 TRAFFIC = {"long": LONG_PROMPTS, "chat": CHAT, "one-stream": ONE_STREAM}
 MEASURES = [*TRAFFIC, "prefix", "logprobs-asked", "logprobs-built-in", "context-limit"]
-PEERS = ["llama.cpp", "transformers"]
-GOALS = {
-    "transformers": {"long": 2.0, "chat": 2.0},
-    "llama.cpp": {"long": 1.2, "chat": 1.0},
-}
+GOALS = {"long": 2.0, "chat": 2.0}
 
 
 def main() -> None:
@@ -44,7 +39,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     names = [name for name in TRAFFIC if name in options.measures]
     results = [Ours(name, sized(TRAFFIC[name], options)) for name in names]
-    peers = [Theirs(ours, peer) for peer in options.peers for ours in results]
+    peers = [Theirs(ours) for ours in results if options.transformers_repeats]
     bandwidths = []
     for turn in range(options.repeats if results else 1):
         with podserve(options, url=options.url) as server:
@@ -56,18 +51,15 @@ def main() -> None:
                     ours.run_round(server)
         if "one-stream" in names:
             bandwidths.append(memory_bandwidth())
-        for theirs in peers:
-            if theirs.peer == "llama.cpp":
-                run_llama_cpp(theirs, options)
-            elif turn < options.transformers_repeats:
-                run_transformers(theirs)
+        for theirs in peers if turn < options.transformers_repeats else ():
+            run_transformers(theirs)
 
     for ours in results:
         if ours.name == "one-stream":
             compare_with_memory(ours, median(bandwidths))
         else:
             ours.report_padding()
-    agreements = [theirs.compare(GOALS[theirs.peer].get(theirs.ours.name)) for theirs in peers]
+    agreements = [theirs.compare(GOALS.get(theirs.ours.name)) for theirs in peers]
     if not all(agreements):
         sys.exit("Some outputs disagree, so their ratios count for nothing.")
 
@@ -90,16 +82,6 @@ def measure_against_itself(server: Server, options: argparse.Namespace) -> None:
     if "context-limit" in wanted:
         with podserve(options, "--max-model-len", "512") as other:
             against_itself.context_limit(target, target_of(other), mid_context, rounds)
-
-
-def run_llama_cpp(theirs: Theirs, options: argparse.Namespace) -> None:
-    flags = shlex.split(options.llama_flags)
-    with (
-        contextlib.nullcontext(options.llama_url)
-        if options.llama_url
-        else engines.llama_cpp(options.llama_server, options.gguf, theirs.ours.traffic, flags)
-    ) as url:
-        theirs.catch_up({"llama.cpp": engines.over_http(url)})
 
 
 def run_transformers(theirs: Theirs) -> None:
@@ -127,29 +109,17 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES)
-    add("--peers", nargs="*", choices=PEERS, help="default: llama.cpp if given, and transformers")
     add("--repeats", type=int, default=3, help="turns, each with one round of long and of chat")
     add("--transformers-repeats", type=int, help="fewer than that for transformers, which is slow")
     add("--rounds", type=int, default=7, help="rounds of the other measures, which are short")
     add("--flags", default="", help='more flags for podserve, as --flags="--block-size 32"')
     add("--url", help="a running podserve to measure, in place of starting one")
-    add("--llama-server", type=Path, help="llama.cpp's server, built for this machine")
-    add("--gguf", type=Path, help="the model for it, converted with --outtype f32")
-    add("--llama-flags", default="", help="more flags for it")
-    add("--llama-url", help="a running llama.cpp server, in place of those three")
     add("--quick", action="store_true", help="tiny requests, to see that the benchmark runs")
     options = parser.parse_args()
-    has_llama = options.llama_url or (options.llama_server and options.gguf)
-    if options.peers is None:
-        options.peers = PEERS if has_llama or options.llama_server else PEERS[1:]
-    if "llama.cpp" in options.peers and not has_llama:
-        parser.error("llama.cpp needs --llama-server and --gguf, or --llama-url")
-    for path in (options.llama_server, options.gguf):
-        if path and not path.is_file():
-            parser.error(f"there is no file {path}")
     if options.quick:
         options.repeats = options.rounds = 1
-    options.transformers_repeats = options.transformers_repeats or options.repeats
+    if options.transformers_repeats is None:
+        options.transformers_repeats = options.repeats
     return options
 
 

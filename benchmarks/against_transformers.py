@@ -1,4 +1,4 @@
-"""Throughput and single-stream speed, against other engines and the machine's memory."""
+"""Throughput and single-stream speed, against transformers and the machine's memory."""
 
 import math
 import time
@@ -20,8 +20,6 @@ from tests.support.models import SMOLLM, reference
 from tests.support.server import Server
 
 # Rounding may tip a close call between two tokens, after which two greedy texts part for good.
-# llama.cpp rounds more, and its `ignore_eos` bans the token where the others write it and go on.
-_AGREEING_CHARACTERS = {"transformers": None, "llama.cpp": 32}
 _AGREEING_SHARE = 0.8
 
 
@@ -74,11 +72,10 @@ def _step_tokens(server: Server) -> tuple[float, float]:
 
 @dataclass
 class Theirs:
-    """What a peer did with the same requests."""
+    """What transformers did with the same requests."""
 
     ours: Ours
-    peer: str
-    # The fastest of the peer's ways, which the first round finds.
+    # The fastest of its ways, which the first round finds.
     way: str = ""
     runs: list[Run] = field(default_factory=list)
 
@@ -112,12 +109,11 @@ class Theirs:
             f"{sum(a == b for a, b in pairs)} of {len(pairs)} texts equal",
             at_least=goal,
         )
-        return _agree(self.peer, pairs)
+        return _agree(pairs)
 
 
-def _agree(peer: str, pairs: Sequence[tuple[str, str]]) -> bool:
-    length = _AGREEING_CHARACTERS[peer]
-    differing = [(a[:length], b[:length]) for a, b in pairs if a[:length] != b[:length]]
+def _agree(pairs: Sequence[tuple[str, str]]) -> bool:
+    differing = [(a, b) for a, b in pairs if a != b]
     agree = (len(pairs) - len(differing)) / len(pairs) >= _AGREEING_SHARE
     if not agree:
         print(f"    DISAGREE: {len(differing)} texts differ, such as {differing[0]}")
