@@ -38,8 +38,9 @@ def with_speculation(settings: Settings, spec: ModelSpec, files: ModelFiles | No
         )
     if files is None:
         return spec
+    config = files.read_json("config.json") or {}
     try:
-        draft = replace(read_spec(files.read_json("config.json") or {}), vision=None)
+        draft = replace(read_spec(config), vision=None)
         quantization = online_quantization(settings, draft)
     except (StartError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartError(f"The draft model {_shown(settings)}: {error}") from None
