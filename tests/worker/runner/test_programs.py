@@ -74,7 +74,8 @@ def test_each_request_gets_its_own_number_of_top_logprobs(warm):
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_a_shape_outside_the_table_is_an_error_that_names_it(warm, enforce_eager):
     engine = Engine(tiny_model()) if enforce_eager else warm
-    with pytest.raises(RecompilationError, match=r"embed\[24\], with inputs of the shapes"):
+    size = engine.programs.graphs.target.layout(24).size
+    with pytest.raises(RecompilationError, match=rf"embed\[24\].*\[{size}\]"):
         engine.generate(Job(random_ids(5)), before_step=in_bucket(24))
 
 
